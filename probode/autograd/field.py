@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from probode.arrays import Floats, as_numbers
 from probode.autograd.recording import Tracer, Watcher, map_tensors, tensors_in
-from probode.autograd.rows import Rows
-from probode.autograd.tangents import Taped
 from probode.field.recorder import Untraceable
+from probode.sensitivity.rows import Rows
+from probode.sensitivity.tangents import Taped
 
 
 def as_array(tensor: Tensor) -> Floats:

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from probode.arrays import EPSILON, Floats
 from probode.autograd import obstacles
-from probode.autograd.adjoint import Adjoint
 from probode.autograd.field import TorchField, as_array
-from probode.autograd.mean import solve_mean
 from probode.autograd.recording import map_tensors
-from probode.autograd.rows import Rows
-from probode.autograd.tangents import Taped, with_tangents
 from probode.inputs import LEAST_RTOL, check_args, check_span, check_state, check_stops
+from probode.sensitivity.adjoint import Adjoint
+from probode.sensitivity.mean import solve_mean
+from probode.sensitivity.rows import Rows
+from probode.sensitivity.tangents import Taped, with_tangents
 from probode.solution import Solution
 
 _MOST_TANGENT_SLOTS = 4000  # beyond this the adjoint is cheaper, although its steps run in Python
@@ -101,7 +101,7 @@ class Flow:
         return self.solution._posterior.mean(times)
 
     def at(self, times: Tensor, values: Floats) -> Tensor:
-        """The mean's `values` (n, d) at `times` as a tensor with gradients, shape (n, *y0.shape)."""
+        """The mean's `values` (n, d) at `times` as a tensor with gradients, shape ``(n, *y0.shape)``."""
         return _Mean.apply(self, values, times, self.ends, self.y0, *self.field.parameters.values())
 
     @cached_property

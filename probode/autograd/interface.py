@@ -10,11 +10,11 @@ from torch import Tensor
 
 from probode.autograd.field import as_array, as_tensor
 from probode.autograd.flow import Flow
-from probode.autograd.mean import solve_mean
 from probode.autograd.recording import tensors_in
 from probode.autograd.solution import TensorSolution, as_times
 from probode.inputs import check_args, check_times
 from probode.ivp import solve_ivp
+from probode.sensitivity.mean import solve_mean
 
 _TORCHDIFFEQ_METHODS = (
     *(None, "dopri8", "dopri5", "bosh3", "fehlberg2", "adaptive_heun", "euler", "midpoint", "heun2", "heun3"),
@@ -86,9 +86,9 @@ def odeint(
 
     Returns
     -------
-    Tensor, shape (n, *y0.shape), or a tuple of them
-        Differentiable with respect to `y0`, `t` and every tensor that `func` reads. With `event_fn`,
-        the event's time and the states at the start and there.
+    Tensor, or a tuple of them
+        Of shape ``(n, *y0.shape)``, and differentiable with respect to `y0`, `t` and every tensor that `func`
+        reads. With `event_fn`, the event's time and the states at the start and there.
 
     Raises
     ------

@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from probode.arrays import Indices
 from probode.autograd import operations
-from probode.autograd.tangents import Taped
 from probode.field.recorder import Recorder, Untraceable
 from probode.field.symbols import slots_of, symbol
 from probode.field.tape import STATE_SLOT, TIME_SLOT
+from probode.sensitivity.tangents import Taped
 
 TIME, STATE, PARAMETER = 1, 2, 4  # bits for what a tensor depends on
 _MAX_ENTRIES = 2000  # of one operation; beyond, torch's kernels beat the tape despite the cost of a call

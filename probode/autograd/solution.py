@@ -58,8 +58,9 @@ class TensorMarginals:
 class TensorSolution(Solution):
     """A `Solution` whose arrays are tensors of the dtype and device of `y0`.
 
-    The state axis takes the shape of `y0`, so `y` and `std` have shape (*y0.shape, n). `y`, `sol(t).mean`,
-    `t_events` and `y_events` have gradients. A backward pass through `std`, `cov`, `dy` or a sample raises.
+    The state axis takes the shape of `y0`, so `y` and `std` have shape ``(*y0.shape, n)``. `y`,
+    ``sol(t).mean``, `t_events` and `y_events` have gradients. A backward pass through `std`, `cov`, `dy` or a
+    sample raises.
 
     Examples
     --------
@@ -140,14 +141,10 @@ class TensorSolution(Solution):
         return TensorMarginals(self, self.numpy().t if t is self.t else t, derivative)
 
     def sample(self, size: int = 1, t: Any = None, rng: Any = None) -> Tensor:
-        """Joint sample paths, shape (size, *y0.shape, n)."""
+        """Joint sample paths, shape ``(size, *y0.shape, n)``."""
         return self._constant(
             "sample", self.numpy().sample(size, t if t is None else as_array(as_times(t)), rng), 1
         )
-
-    def plot(self, *args: Any, **options: Any) -> Any:
-        """Plot the flattened state, as `Solution.plot` does."""
-        return self.numpy().plot(*args, **options)  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
         return "Tensor" + repr(self.numpy())

@@ -10,8 +10,8 @@ from torch.nn import functional
 import probode
 from probode.autograd import odeint
 from probode.autograd.field import TorchField
-from probode.autograd.rows import Rows
-from probode.autograd.tangents import with_tangents
+from probode.sensitivity.rows import Rows
+from probode.sensitivity.tangents import with_tangents
 
 
 def written_in_place(t, y, w):
@@ -184,3 +184,8 @@ def test_a_numpy_function_that_wraps_a_model_still_gets_arrays():
 def test_a_random_function_is_refused_at_once():
     with pytest.raises(ValueError, match="dropout"):
         odeint(lambda t, y: functional.dropout(y), torch.ones(100), [0, 1])
+
+
+def test_a_solution_with_gradients_plots_its_flattened_state():
+    sol = probode.solve_ivp(lambda t, y: -y, (0, 1), torch.ones(2, 2, requires_grad=True))
+    assert [line.get_ydata()[-1] for line in sol.plot().lines[:4]] == pytest.approx([1 / np.e] * 4, rel=1e-3)

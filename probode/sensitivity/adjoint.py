@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from probode.arrays import TINY, Floats
-from probode.autograd.mean import solve_mean
 from probode.classical import as_tableau
 from probode.inputs import LEAST_RTOL
+from probode.sensitivity.mean import solve_mean
 
 PullBack = Callable[[Floats, bool], Floats]  # (v, with parameters) -> vᵀ ∂f/∂y, and then vᵀ ∂f/∂θ
 
