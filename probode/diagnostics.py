@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
+
+from probode import tables
+from probode.arrays import Floats, Indices, as_numbers
+from probode.solution import Solution
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 __all__ = ["Score", "plot", "score"]
 
-Array = NDArray[np.float64]
-Reference = ArrayLike | Callable[[Any], ArrayLike]
 
-MIN_COVERAGE = 0.9
-MAX_WIDTH = 3.0
-MAX_QUARTER_WIDTH = 10.0
+_MIN_COVERAGE = 0.9
+_MAX_WIDTH = 3.0
+_MAX_QUARTER_WIDTH = 10.0
+_REFERENCE_ACCURACY = 1e-10
+_MOST_NAMED = 10  # components in a legend; the colours repeat after that
 
 
 class Score(NamedTuple):
@@ -56,14 +60,18 @@ class Score(NamedTuple):
     def holds(self) -> bool:
         """Whether coverage is at least 0.9, width at most 3, and no quarter's width above 10."""
         return (
-            self.coverage >= MIN_COVERAGE
-            and self.width <= MAX_WIDTH
-            and self.worst_quarter <= MAX_QUARTER_WIDTH
+            self.coverage >= _MIN_COVERAGE
+            and self.width <= _MAX_WIDTH
+            and self.worst_quarter <= _MAX_QUARTER_WIDTH
         )
 
 
 def score(
-    result: Any, reference: Reference, *, t: ArrayLike | None = None, reference_accuracy: float = 1e-10
+    result: Any,
+    reference: Any,
+    *,
+    t: ArrayLike | None = None,
+    reference_accuracy: float = _REFERENCE_ACCURACY,
 ) -> Score:
     """Measure the coverage, width and chi-square of error bars.
 
@@ -73,11 +81,12 @@ def score(
         A solution (``.y`` and ``.std``), a forecast or a marginal (``.mean`` and ``.std``), or a pair
         of arrays. The mean has shape (d, n), or (n,) for one component; `std` broadcasts to it.
         A first point whose bars are all zero is a given initial value, and is not judged.
-    reference : array_like, shape (d, n), or callable
-        The true values, or a function that returns them when given all n times, such as the
-        ``sol`` of a tight SciPy solve.
+        The error of a complex number is its distance from the truth.
+    reference : array_like of shape (d, n), callable or solution
+        The true values, a function that returns them when given all n times, or a far tighter
+        solution with dense output, from probode or SciPy.
     t : array_like, shape (n,), optional
-        The times of the points, for a callable reference. By default ``result.t``.
+        The times of the points, unless the reference is an array. By default ``result.t``.
     reference_accuracy : float, optional
         The reference's own error, relative to each component's size. Smaller errors are not judged.
 
@@ -96,22 +105,32 @@ def score(
     if not reference_accuracy > 0:
         raise ValueError(f"`reference_accuracy` must be positive, not {reference_accuracy}.")
     _, error, std = _relative_errors(result, reference, t)
-    miss = np.abs(error)
+    return _score(error, std, reference_accuracy)
 
-    def width(points: NDArray[np.intp]) -> float:
-        return _rms(std[:, points]) / max(_rms(miss[:, points]), reference_accuracy)
 
-    points = np.arange(miss.shape[1])
+def _score(error: Floats, std: Floats, reference_accuracy: float) -> Score:
+
+    def width(points: Indices) -> float:
+        return _rms(std[:, points]) / max(_rms(error[:, points]), reference_accuracy)
+
+    points = np.arange(error.shape[1])
     return Score(
-        coverage=float(np.mean(miss <= 2 * std + reference_accuracy)),
+        coverage=float(np.mean(error <= 2 * std + reference_accuracy)),
         width=width(points),
         worst_quarter=max(width(quarter) for quarter in np.array_split(points, min(4, points.size))),
-        chi_square=float(np.mean((miss / np.maximum(std, reference_accuracy)) ** 2)),
-        error=_rms(miss),
+        chi_square=float(np.mean((error / np.maximum(std, reference_accuracy)) ** 2)),
+        error=_rms(error),
     )
 
 
-def plot(result: Any, reference: Reference, *, t: ArrayLike | None = None, ax: Axes | None = None) -> Axes:
+def plot(
+    result: Any,
+    reference: Any,
+    *,
+    t: ArrayLike | None = None,
+    names: Sequence[str] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
     """Draw each component's error (solid) and its two standard deviations (dashed) on a log scale.
 
     Bars that hold stay a little above the error. The title gives the figures of `score`.
@@ -120,6 +139,8 @@ def plot(result: Any, reference: Reference, *, t: ArrayLike | None = None, ax: A
     ----------
     result, reference, t
         As in `score`. Without times, the points are numbered.
+    names : sequence of str, optional
+        A label for each component. The legend lists them if there are two to ten.
     ax : matplotlib.axes.Axes, optional
         Where to draw; by default a new figure.
 
@@ -137,26 +158,29 @@ def plot(result: Any, reference: Reference, *, t: ArrayLike | None = None, ax: A
     import matplotlib.pyplot as plt
 
     times, error, std = _relative_errors(result, reference, t)
-    found = score(result, reference, t=t)
-    ax = plt.subplots()[1] if ax is None else ax
+    found, d = _score(error, std, _REFERENCE_ACCURACY), len(error)
+    names = [f"y[{i}]" for i in range(d)] if names is None else tables.check_names(names, d)
+    ax = plt.subplots(layout="constrained")[1] if ax is None else ax
     abscissa = np.arange(error.shape[1]) if times is None else times
-    for i, (miss, bar) in enumerate(zip(np.abs(error), 2 * std)):
-        (line,) = ax.plot(abscissa, miss, linewidth=1, label=None if i else "error")
-        ax.plot(abscissa, bar, "--", color=line.get_color(), label=None if i else "2 std")
+    for name, miss, bar in zip(names, error, 2 * std):
+        (line,) = ax.plot(abscissa, miss, linewidth=1, label=name if 1 < d <= _MOST_NAMED else None)
+        ax.plot(abscissa, bar, "--", color=line.get_color(), linewidth=1.2)
+    for style, label in (("-", "error"), ("--", "2 std")):
+        ax.plot([], [], style, color="gray" if d > 1 else line.get_color(), linewidth=1, label=label)
     if error.any() or std.any():
         ax.set_yscale("log", nonpositive="mask")
     ax.set_xlabel("point" if times is None else "t")
-    ax.set_ylabel("relative to the component's size")
+    ax.set_ylabel("error / size of the component")
     ax.set_title(f"coverage {found.coverage:.0%}, width {found.width:.2g}, χ² {found.chi_square:.2g}")
-    ax.legend()
+    ax.legend(fontsize="small")
     return ax
 
 
-def _rms(values: Array) -> float:
+def _rms(values: Floats) -> float:
     return float(np.sqrt(np.mean(values**2)))
 
 
-def _mean_and_std(result: Any) -> tuple[Array, Array]:
+def _mean_and_std(result: Any) -> tuple[Floats, Floats]:
     if isinstance(result, tuple | list) and len(result) == 2 and not hasattr(result, "std"):
         mean, std = result
     else:
@@ -165,7 +189,7 @@ def _mean_and_std(result: Any) -> tuple[Array, Array]:
         raise TypeError("`result` must have `.y` or `.mean` and `.std`, or be a pair (mean, std).")
     if std is None:
         raise ValueError("`result` has no error bars to score: its `std` is None.")
-    mean, std = np.atleast_2d(np.asarray(mean, dtype=float)), np.asarray(std, dtype=float)
+    mean, std = np.atleast_2d(as_numbers(mean, "mean")), as_numbers(std, "std")
     if mean.ndim != 2 or mean.size == 0:
         raise ValueError(f"The mean must have shape (d, n) with at least one point, not {mean.shape}.")
     if (std < 0).any():
@@ -176,24 +200,35 @@ def _mean_and_std(result: Any) -> tuple[Array, Array]:
         raise ValueError(f"`std` has shape {std.shape}, but the mean has shape {mean.shape}.") from None
 
 
+def true_values(reference: Any, t: Floats | None, shape: tuple[int, ...]) -> Floats:
+    """What a reference of any form gives at the times `t`, checked to have this shape."""
+    if hasattr(reference, "sol"):
+        reference = (reference.numpy() if isinstance(reference, Solution) else reference).sol
+        if reference is None:
+            raise ValueError("A solution as `reference` needs dense_output=True; or pass its `y`.")
+    if callable(reference):
+        if t is None:
+            raise ValueError("This `reference` needs times: `result` has no `.t`, so pass `t`.")
+        reference = reference(t)
+    truth = np.atleast_2d(as_numbers(reference, "reference"))
+    if truth.shape != shape:
+        raise ValueError(f"`reference` has shape {truth.shape}, but the mean has shape {shape}.")
+    if not np.isfinite(truth).all():
+        raise ValueError("`reference` contains NaN or infinity.")
+    return truth
+
+
 def _relative_errors(
-    result: Any, reference: Reference, t: ArrayLike | None
-) -> tuple[Array | None, Array, Array]:
-    """The times (n,), and the error and std (d, n) in units of each component's size."""
+    result: Any, reference: Any, t: ArrayLike | None
+) -> tuple[Floats | None, Floats, Floats]:
+    """The times (n,), and the absolute error and std (d, n) in units of each component's size."""
+    result = result.numpy() if isinstance(result, Solution) else result
     mean, std = _mean_and_std(result)
     t = getattr(result, "t", None) if t is None else t
     times = None if t is None else np.atleast_1d(np.asarray(t, dtype=float))
     if times is not None and times.shape != mean.shape[1:]:
         raise ValueError(f"`t` has shape {times.shape}, but the mean has {mean.shape[1]} points.")
-    if callable(reference):
-        if times is None:
-            raise ValueError("A callable `reference` needs times: `result` has no `.t`, so pass `t`.")
-        reference = reference(times)
-    truth = np.atleast_2d(np.asarray(reference, dtype=float))
-    if truth.shape != mean.shape:
-        raise ValueError(f"`reference` has shape {truth.shape}, but the mean has shape {mean.shape}.")
-    if not np.isfinite(truth).all():
-        raise ValueError("`reference` contains NaN or infinity.")
+    truth = true_values(reference, times, mean.shape)
 
     # A component that is identically zero has no size of its own, so it borrows the largest.
     size = np.abs(truth).max(axis=1, keepdims=True)
@@ -201,6 +236,6 @@ def _relative_errors(
     judged = slice(int(mean.shape[1] > 1 and not std[:, 0].any()), None)
     return (
         None if times is None else times[judged],
-        ((mean - truth) / size)[:, judged],
+        (abs(mean - truth) / size)[:, judged],
         (std / size)[:, judged],
     )

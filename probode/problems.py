@@ -197,7 +197,7 @@ def lorenz96_problem(d: int) -> Problem:
 
 
 def brusselator_problem(d: int) -> Problem:
-    """The stiff one-dimensional Brusselator with d components, on [0, 10].
+    """The stiff one-dimensional Brusselator with an even number d of components, on [0, 10].
 
     Examples
     --------
@@ -205,6 +205,8 @@ def brusselator_problem(d: int) -> Problem:
     >>> brusselator_problem(100).solve().methods[-1][1]
     'Kronecker EK1 of order 4'
     """
+    if d < 2 or d % 2:
+        raise ValueError(f"`d` counts two species at each point, so it must be even and positive, not {d}")
     x = np.arange(1, d // 2 + 1) / (d // 2 + 1)
     return Problem("brusselator", brusselator, (0, 10), np.append(1 + np.sin(2 * np.pi * x), 3 + 0 * x), True)
 

@@ -25,11 +25,17 @@ def to_xarray(t: Floats, arrays: dict[str, Any], names: Sequence[Any] | None, no
     return xr.Dataset(variables, {"component": _components(arrays, names), "t": t}, notes)
 
 
+def check_names(names: Sequence[Any], count: int) -> list[Any]:
+    names = [names] if isinstance(names, str) else list(names)
+    if len(names) != count:
+        raise ValueError(f"`names` must hold one name for each of {count} components, not {names!r}")
+    return names
+
+
 def _components(arrays: dict[str, Any], names: Sequence[Any] | None) -> Any:
     d = len(arrays["y"])
     if names is None:
         return np.arange(d)
-    names = [names] if isinstance(names, str) else list(names)
-    if len(names) != d or len(set(names)) != d:
-        raise ValueError(f"`names` must hold {d} different names, one for each component, not {names!r}")
+    if len(set(names := check_names(names, d))) < d:
+        raise ValueError(f"`names` must differ from each other, not be {names!r}")
     return names

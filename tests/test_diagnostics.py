@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import integrate
 from scipy.stats import norm
 
-from probode import diagnostics
+from probode import diagnostics, solve_ivp
 
 T = np.linspace(0, 6, 20_000)
 NOISE = 1e-3 * np.random.default_rng(0).standard_normal((2, T.size))
@@ -42,6 +44,20 @@ def test_every_form_of_result_and_reference_scores_alike():
     assert diagnostics.score(SimpleNamespace(t=T, y=mean, std=std), circle) == expected
     assert diagnostics.score(SimpleNamespace(mean=mean, std=std), circle, t=T) == expected
     assert diagnostics.score([mean.tolist(), 1e-3], circle(T).tolist()) == expected
+
+
+@pytest.mark.parametrize("solver", [solve_ivp, integrate.solve_ivp])
+@pytest.mark.parametrize("y0", [[1.0], torch.ones(1, dtype=torch.float64, requires_grad=True)])
+def test_a_tighter_solution_serves_as_the_reference(solver, y0):
+    sol = solve_ivp(lambda t, y: -y, (0, 3), y0)
+    tight = solver(lambda t, y: -y, (0, 3), [1.0], dense_output=True, rtol=1e-12, atol=1e-14)
+    exact = diagnostics.score(sol, lambda t: np.exp(-t))
+    assert diagnostics.score(sol, tight) == pytest.approx(exact, rel=0.02)
+
+
+def test_the_imaginary_part_of_an_error_counts():
+    found = diagnostics.score((np.ones(4) + 0.3j, 0.1), np.ones(4))
+    assert found.coverage == 0 and found.error == pytest.approx(0.3)
 
 
 @given(st.floats(-100, 100), st.floats(-100, 100))
@@ -81,6 +97,8 @@ def test_a_result_with_nan_does_not_hold():
         ((np.ones(2), -1), np.ones(2), "negative"),
         ((np.ones(2), 1), [1, np.nan], "NaN"),
         ((np.ones((2, 5)), 1), circle, "needs times"),
+        ((np.ones(2), 1), SimpleNamespace(sol=None), "dense_output"),
+        ((np.ones(2), 1), "exact", "`reference` must be"),
         (np.ones((2, 5)), np.ones((2, 5)), "pair"),
     ],
 )

@@ -91,8 +91,24 @@ def test_a_complex_state_has_two_parts_and_a_plane():
     assert legend(ax)[:2] == ["Re y", "Im y"]
     np.testing.assert_allclose(imaginary, np.sin(t), atol=0.01)
     np.testing.assert_allclose(np.hypot(*plot.phase_plane(sol).lines[0].get_data()), 1, atol=0.01)
-    t, miss = plot.error(sol, lambda t: np.exp(1j * t)).lines[2].get_data()
-    np.testing.assert_allclose(miss, abs(sol(t).mean[0].imag - np.sin(t)), rtol=1e-3, atol=1e-12)
+    t, miss = plot.error(sol, lambda t: np.exp(1j * t)).lines[0].get_data()
+    np.testing.assert_allclose(miss, abs(sol(t).mean[0] - np.exp(1j * t)), rtol=1e-3, atol=1e-12)
+
+
+@pytest.mark.parametrize("end", [2, -2])
+def test_a_reset_is_drawn_at_its_full_height(end):
+    sol = probode.solve_ivp(lambda t, y: -end * y, (0, end), [1.0], tstops={end / 2: lambda t, y: y + 5})
+    t, y = sol.plot().lines[0].get_data()
+    assert np.all(np.diff(t) * end > 0)
+    assert np.diff(y).max() == pytest.approx(5, abs=1e-9)
+
+
+def test_the_error_of_named_components_against_a_tighter_solution():
+    sol = solve()
+    ax = plot.error(sol, solve(rtol=1e-11, atol=1e-11), [1, 0], names=["v", "x"])
+    t, miss = ax.lines[0].get_data()
+    assert legend(ax) == ["v", "x", "error", "2 std"]
+    np.testing.assert_allclose(miss, abs(sol(t).mean[1] + np.sin(t)), rtol=1e-3, atol=1e-9)
 
 
 def test_of_a_large_system_a_few_components_are_drawn_and_the_legend_says_so():

@@ -37,5 +37,5 @@ def test_classical_complex_and_tensor_solutions():
 
 @pytest.mark.parametrize("names", [["x"], ["x", "x"], "xv"])
 def test_names_must_fit(names):
-    with pytest.raises(ValueError, match="2 different names"):
+    with pytest.raises(ValueError, match="`names` must"):
         solve().to_pandas(names=names)

@@ -3,7 +3,7 @@
 Error bars are usually far thinner than a line, so they are magnified, and the legend says how much.
 """
 
-from probode.plot._over_time import bands, error, samples, std, steps
-from probode.plot._phase_plane import phase_plane
+from probode.plot.over_time import bands, error, samples, std, steps
+from probode.plot.plane import phase_plane
 
 __all__ = ["bands", "error", "phase_plane", "samples", "std", "steps"]

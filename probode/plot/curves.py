@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
+from probode import tables
 from probode.arrays import Floats, Indices
 from probode.solution import Solution
 from probode.storage import nodes
@@ -50,9 +51,12 @@ def choose(sol: Solution, components: Any) -> Indices:
 
 
 def step_ends(sol: Solution) -> Floats:
-    pieces = sol._within([])[0].pieces
-    t = np.concatenate([nodes(piece) for piece in pieces])
+    t = np.concatenate(_nodes_by_piece(sol))
     return t[np.append(True, np.diff(t) != 0)]
+
+
+def _nodes_by_piece(sol: Solution) -> list[Floats]:
+    return [nodes(piece) for piece in sol._within([])[0].pieces]
 
 
 def fine_times(sol: Solution, most: int = _MOST_POINTS) -> Floats:
@@ -61,31 +65,39 @@ def fine_times(sol: Solution, most: int = _MOST_POINTS) -> Floats:
         return sol.t
     t = step_ends(sol)
     count = (len(t) - 1) * max(4, math.ceil(_FEWEST_POINTS / len(t))) + 1
-    return np.interp(np.linspace(0, len(t) - 1, min(count, most)), np.arange(len(t)), t)
+    fine = np.interp(np.linspace(0, len(t) - 1, min(count, most)), np.arange(len(t)), t)
+    # A reset starts a new piece, and only times on both sides of it show the whole jump.
+    joints = np.array([own[0] for own in _nodes_by_piece(sol)[1:]])
+    sides = np.nextafter(joints if len(joints) <= most else [], [[t[0]], [t[-1]]])
+    return np.union1d(fine, sides)[:: 1 if t[0] <= t[-1] else -1]
+
+
+def labels(sol: Solution, chosen: Indices, names: Sequence[str] | None, symbol: str = "y") -> list[str]:
+    if names is None:
+        return [symbol + f"[{i}]" * (len(sol.y) > 1) for i in chosen]
+    return tables.check_names(names, len(chosen))
+
+
+def values_at(sol: Solution, t: Floats, chosen: Indices, derivative: int = 0) -> tuple[Any, Any]:
+    """The means and stds of the chosen components, shape (k, n); a classical method's stds are None."""
+    if t is sol.t:
+        means, stds = (sol.dy, sol.dy_std) if derivative else (sol.y, sol.std)
+        return means[chosen], None if stds is None else stds[chosen]
+    batches = (sol(part, derivative) for part in np.array_split(t, 1 + len(t) * len(sol.y) // _BATCH))
+    parts: list[Any] = [(at.mean[chosen], None if at.std is None else at.std[chosen]) for at in batches]
+    means, stds = zip(*parts)
+    return np.hstack(means), None if sol.std is None else np.hstack(stds)
 
 
 def curves_at(
     sol: Solution, t: Floats, chosen: Indices, names: Sequence[str] | None = None, derivative: int = 0
 ) -> list[Curve]:
-    if t is sol.t:
-        means, stds = (sol.dy, sol.dy_std) if derivative else (sol.y, sol.std)
-        means, stds = means[chosen], None if stds is None else stds[chosen]
-    else:
-        batches = (sol(part, derivative) for part in np.array_split(t, 1 + len(t) * len(sol.y) // _BATCH))
-        parts: list[Any] = [(at.mean[chosen], None if at.std is None else at.std[chosen]) for at in batches]
-        means = np.hstack([mean for mean, _ in parts])
-        stds = None if sol.std is None else np.hstack([std for _, std in parts])
-    symbol = "y'" if derivative else "y"
-    names = [symbol + f"[{i}]" * (len(sol.y) > 1) for i in chosen] if names is None else names
-    names = [names] if isinstance(names, str) else list(names)
-    if len(names) != len(chosen):
-        raise ValueError(f"`names` must label the {len(chosen)} components that are drawn, not be {names!r}")
+    means, stds = values_at(sol, t, chosen, derivative)
+    parts = [("Re ", np.real), ("Im ", np.imag)] if sol._layout.is_complex else [("", np.real)]
     return [
         Curve(f"{prefix}{name}", part(means[k]), None if stds is None else stds[k], i, part is np.imag)
-        for k, (i, name) in enumerate(zip(chosen, names))
-        for prefix, part in (
-            [("Re ", np.real), ("Im ", np.imag)] if sol._layout.is_complex else [("", np.real)]
-        )
+        for k, (i, name) in enumerate(zip(chosen, labels(sol, chosen, names, "y'" if derivative else "y")))
+        for prefix, part in parts
     ]
 
 

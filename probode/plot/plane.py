@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from probode.arrays import Floats, Indices
-from probode.plot._curves import (
+from probode.plot.curves import (
     Curve,
     as_arrays,
     axes_or_new,
@@ -20,7 +20,7 @@ from probode.plot._curves import (
     line_style,
     step_ends,
 )
-from probode.plot._magnification import extent, round_factor, stated
+from probode.plot.magnification import extent, round_factor, stated
 from probode.solution import Solution
 
 _ELLIPSES = 13
@@ -82,6 +82,7 @@ def phase_plane(
                 variances, axes = np.linalg.eigh(matrix)
                 rim = axes * np.sqrt(variances.clip(0)) @ [np.cos(angles), np.sin(angles)]
                 ax.fill(*(centre[:, None] + 2 * factor * rim), facecolor=(color, 0.25), edgecolor=color)
+        line.set_alpha(0.4)  # ellipses are often thin, and lie along the path
         ax.plot(*marks, ".", color=color, markersize=3)
         label = f"2 std{stated(factor)}{'' if correlated else ', without correlation'}"
         keys.append(Patch(facecolor=(color, 0.25), edgecolor=color, label=label))

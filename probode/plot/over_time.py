@@ -1,6 +1,6 @@
 """Pictures with time along the horizontal axis."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,18 +9,19 @@ from matplotlib.transforms import Bbox
 
 from probode import diagnostics
 from probode.arrays import Floats
-from probode.plot._curves import (
+from probode.plot.curves import (
     MOST_COMPONENTS,
-    Curve,
     as_arrays,
     axes_or_new,
     choose,
     curves_at,
     fine_times,
+    labels,
     line_style,
     step_ends,
+    values_at,
 )
-from probode.plot._magnification import frame, stated
+from probode.plot.magnification import frame, stated
 from probode.solution import Solution
 
 _SAMPLED_POINTS = 500
@@ -72,14 +73,15 @@ def bands(
     curves = curves_at(sol, t, choose(sol, components), names, derivative)
     (factor, held), ax = frame(t, curves, not sol.success, magnify), axes_or_new(ax)
     before = ax.dataLim.frozen()
-    for curve, color in _lines(ax, sol, t, curves, [curve.mean for curve in curves]):
+    for curve in curves:
+        color = _line(ax, sol, t, curve.mean, curve.label)
         if curve.std is not None:
             half = 2 * factor * curve.std
             ax.fill_between(t, curve.mean - half, curve.mean + half, color=color, alpha=0.25, linewidth=0)
     if sol.std is not None:
         ax.fill_between([], [], color="gray", alpha=0.35, linewidth=0, label=f"± 2 std{stated(factor)}")
     _hold(ax, before, t, held)
-    return _finish(ax, sol, "y'" if derivative else "y", curves if components is None else None)
+    return _finish(ax, sol, "y'" if derivative else "y", thinned=components is None)
 
 
 def samples(
@@ -118,12 +120,13 @@ def samples(
     curves = curves_at(sol, t, choose(sol, components), names)
     (factor, held), ax = frame(t, curves, not sol.success, magnify), axes_or_new(ax)
     before = ax.dataLim.frozen()
-    for curve, color in _lines(ax, sol, t, curves, [curve.mean for curve in curves]):
+    for curve in curves:
+        color = _line(ax, sol, t, curve.mean, curve.label)
         own = (np.imag if curve.imaginary else np.real)(paths[:, curve.component])
         ax.plot(t, (curve.mean + factor * (own - curve.mean)).T, color=color, alpha=0.35, linewidth=0.6)
     ax.plot([], [], color="gray", linewidth=0.6, label=f"{size} samples{stated(factor, 'deviations ')}")
     _hold(ax, before, t, held)
-    return _finish(ax, sol, "y", curves if components is None else None)
+    return _finish(ax, sol, "y", thinned=components is None)
 
 
 def std(
@@ -147,24 +150,31 @@ def std(
     'log'
     """
     sol = _with_std(sol)
-    t, ax = fine_times(sol), axes_or_new(ax)
-    curves = [c for c in curves_at(sol, t, choose(sol, components), names) if not c.imaginary]
-    curves = [curve._replace(label=curve.label.removeprefix("Re ")) for curve in curves]
-    list(_lines(ax, sol, t, curves, [curve.std for curve in curves]))
+    t, chosen, ax = fine_times(sol), choose(sol, components), axes_or_new(ax)
+    for label, values in zip(labels(sol, chosen, names), values_at(sol, t, chosen)[1]):
+        _line(ax, sol, t, values, label)
     if np.any(sol.std):
         ax.set_yscale("log", nonpositive="mask")
-    return _finish(ax, sol, "std", curves if components is None else None)
+    return _finish(ax, sol, "std", thinned=components is None)
 
 
-def error(sol: Solution, reference: Any, components: Any = None, *, ax: Axes | None = None) -> Axes:
+def error(
+    sol: Solution,
+    reference: Any,
+    components: Any = None,
+    *,
+    names: Sequence[str] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
     """Draw the real error against two standard deviations, with `probode.diagnostics.plot`.
 
     Parameters
     ----------
-    sol, components, ax
+    sol, components, names, ax
         As for `bands`. The figures in the title are those of the components that are drawn.
-    reference : array_like, shape (d, n), or callable
-        The true values at ``sol.t``, or a function that returns them for an array of times.
+    reference : array_like of shape (d, n), callable or solution
+        The true values at ``sol.t``, a function that returns them for an array of times, or a far
+        tighter solution with dense output.
 
     Returns
     -------
@@ -179,13 +189,11 @@ def error(sol: Solution, reference: Any, components: Any = None, *, ax: Axes | N
     'log'
     """
     sol = _with_std(sol)
-    t = fine_times(sol) if callable(reference) else sol.t
-    truth = np.atleast_2d(reference(t) if callable(reference) else reference)
-    if truth.shape != (len(sol.y), len(t)):
-        raise ValueError(f"`reference` must give shape {(len(sol.y), len(t))}, not {truth.shape}")
-    curves = curves_at(sol, t, choose(sol, components))
-    parts = [(np.imag if curve.imaginary else np.real)(truth[curve.component]) for curve in curves]
-    return diagnostics.plot(([c.mean for c in curves], [c.std for c in curves]), parts, t=t, ax=ax)
+    t = fine_times(sol) if callable(reference) or hasattr(reference, "sol") else sol.t
+    truth, chosen = diagnostics.true_values(reference, t, (len(sol.y), len(t))), choose(sol, components)
+    return diagnostics.plot(
+        values_at(sol, t, chosen), truth[chosen], t=t, names=labels(sol, chosen, names), ax=ax
+    )
 
 
 def steps(sol: Solution, *, ax: Axes | None = None) -> Axes:
@@ -214,7 +222,7 @@ def steps(sol: Solution, *, ax: Axes | None = None) -> Axes:
     running = names[np.searchsorted(direction * starts, direction * t[:-1], side="right") - 1]
     for name in dict.fromkeys(running):
         ax.semilogy(t[1:], np.where(running == name, abs(np.diff(t)), np.nan), ".-", markersize=3, label=name)
-    return _finish(ax, sol, "step size", None)
+    return _finish(ax, sol, "step size", thinned=False)
 
 
 def _with_std(sol: Solution) -> Solution:
@@ -223,11 +231,9 @@ def _with_std(sol: Solution) -> Solution:
     return sol.numpy()
 
 
-def _lines(
-    ax: Axes, sol: Solution, t: Floats, curves: list[Curve], values: list[Any]
-) -> Iterator[tuple[Curve, Any]]:
-    for curve, value in zip(curves, values):
-        yield curve, ax.plot(t, value, label=curve.label, **line_style(sol))[0].get_color()
+def _line(ax: Axes, sol: Solution, t: Floats, values: Floats, label: str) -> Any:
+    """Draw a line, and return its colour."""
+    return ax.plot(t, values, label=label, **line_style(sol))[0].get_color()
 
 
 def _hold(ax: Axes, before: Bbox, t: Floats, values: Floats) -> None:
@@ -238,12 +244,12 @@ def _hold(ax: Axes, before: Bbox, t: Floats, values: Floats) -> None:
     ax.autoscale_view()
 
 
-def _finish(ax: Axes, sol: Solution, quantity: str, picked: list[Curve] | None) -> Axes:
-    """Mark a failure, and add labels and a legend that says if only some components were `picked`."""
+def _finish(ax: Axes, sol: Solution, quantity: str, thinned: bool) -> Axes:
+    """Mark a failure, and add labels and a legend, which says so if many components were `thinned` out."""
     if not sol.success and len(sol.t):
         end = sol.t[-1] if sol.sol is None else step_ends(sol)[-1]
         ax.axvline(end, color="red", linestyle=":", label=f"the solve failed after t = {end:.6g}")
-    some = picked is not None and len(sol.y) > MOST_COMPONENTS
+    some = thinned and len(sol.y) > MOST_COMPONENTS
     ax.set(xlabel="t", ylabel=quantity)
     if ax.get_legend_handles_labels()[0]:
         title = f"{MOST_COMPONENTS} of {len(sol.y):,} components" if some else None

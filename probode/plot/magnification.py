@@ -6,9 +6,7 @@ import numpy as np
 
 from probode.arrays import Floats
 from probode.inputs import check_positive
-from probode.plot._curves import (
-    Curve,
-)
+from probode.plot.curves import Curve
 
 # Shares of the picture: a bar that shows by itself, a usual one once magnified, and the largest one.
 _VISIBLE, _USUAL, _LARGEST = 0.025, 0.06, 0.6
