@@ -1,9 +1,10 @@
 """Sphinx settings. Build with `sphinx-build -W -b html docs docs/_build/html`."""
 
-import os
 import re
 from pathlib import Path
 from tomllib import loads
+
+from sphinx_gallery.sorting import ExplicitOrder
 
 project = "probode"
 release = version = loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]["version"]
@@ -28,9 +29,8 @@ autodoc_typehints = "none"  # the docstrings give types together with shapes
 numpydoc_show_class_members = False  # the class template lists them in full
 numpydoc_class_members_toctree = False
 
-# Links into other manuals need the network, so they are made only on request.
-intersphinx_timeout = 5
-if os.environ.get("PROBODE_INTERSPHINX"):
+# Links into other manuals need the network, so only `sphinx-build -t online` makes them.
+if "online" in tags:  # noqa: F821 (Sphinx provides it)
     intersphinx_mapping = {
         "python": ("https://docs.python.org/3", None),
         "numpy": ("https://numpy.org/doc/stable", None),
@@ -46,7 +46,21 @@ sphinx_gallery_conf = {
     "examples_dirs": "../examples",
     "gallery_dirs": "gallery",
     "filename_pattern": r"\.py$",
-    "within_subsection_order": "FileNameSortKey",
+    "within_subsection_order": ExplicitOrder(
+        [
+            "quickstart.py",
+            "uncertain_epidemic.py",
+            "event_time.py",
+            "repeated_doses.py",
+            "fit_real_data.py",
+            "lorenz_horizon.py",
+            "stiff_chemistry.py",
+            "orbit_invariant.py",
+            "gp_step_by_step.py",
+            "*",
+        ]
+    ),
+    "capture_repr": (),  # the last line of a cell is often a call of matplotlib
     "download_all_examples": False,
     "write_computation_times": False,
 }

@@ -21,6 +21,12 @@ def forced_decay(t, y):
     return -y + np.sin(2 * t)
 
 
+def exact(t):
+    """y and y'."""
+    y = (np.sin(2 * t) - 2 * np.cos(2 * t) - 3 * np.exp(-t)) / 5
+    return y, forced_decay(t, y)
+
+
 def solve(method, end=5):
     return probode.solve_ivp(forced_decay, (0, end), [-1.0], method, step=0.25)
 
@@ -28,9 +34,8 @@ def solve(method, end=5):
 def draw(axes, sol, title):
     """y above, y' below; dots mark the steps."""
     span = np.linspace(0, 5, 200)
-    exact = (np.sin(2 * span) - 2 * np.cos(2 * span) - 3 * np.exp(-span)) / 5
     t = np.linspace(0, sol.t[-1], 200)
-    for derivative, (ax, truth) in enumerate(zip(axes, (exact, forced_decay(span, exact)))):
+    for derivative, (ax, truth) in enumerate(zip(axes, exact(span))):
         belief = sol(t, derivative)
         mean, std = belief.mean[0], belief.std[0]
         ax.fill_between(t, mean - 2 * std, mean + 2 * std, alpha=0.25, linewidth=0, label="two std")
@@ -59,7 +64,7 @@ rbf = RBFKernel().initialize(lengthscale=1.0)
 columns = panels(3)
 for axes, steps in zip(columns, (4, 10, 20)):
     draw(axes, solve(probode.GPFilter.textbook(rbf), end=0.25 * steps), f"after {steps} steps")
-columns[0, 0].legend(loc="upper right")
+columns[0, 0].legend(loc="upper right", ncols=2, fontsize="small")
 
 # %%
 # Several kernels
@@ -79,13 +84,12 @@ for axes, (name, kernel) in zip(panels(4), kernels.items()):
 # The defaults
 # ------------
 # By default the kernel is fitted, the observations use the Jacobian, and the bands are calibrated.
-# They are then too thin to see, so this figure shows the error within them.
+# They are then too thin to see, so this figure shows the size of the error (line) below two std (shaded).
 
 t = np.linspace(0, 5, 400)
-exact = (np.sin(2 * t) - 2 * np.cos(2 * t) - 3 * np.exp(-t)) / 5
 for axes, (name, kernel) in zip(panels(4), kernels.items()):
     sol = solve(probode.GPFilter(kernel))
-    for derivative, (ax, truth) in enumerate(zip(axes, (exact, forced_decay(t, exact)))):
+    for derivative, (ax, truth) in enumerate(zip(axes, exact(t))):
         belief = sol(t, derivative)
         ax.fill_between(t, 0, 2 * belief.std[0], alpha=0.25, linewidth=0)
         ax.semilogy(t, abs(belief.mean[0] - truth), linewidth=1)

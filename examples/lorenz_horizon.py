@@ -44,7 +44,7 @@ for tolerance in (1e-3, 1e-5, 1e-7, 1e-9):
     ax.semilogy(t[1:], error[1:], color=line.get_color(), linewidth=0.6, alpha=0.5)
     claimed, real = (t[values > 1].min(initial=np.inf) for values in (std, error))
     print(f"tolerance {tolerance:.0e}: the std passes 1 at t = {claimed:4.1f}, the error at t = {real:4.1f}")
-ax.axhline(1, color="k", linestyle=":", linewidth=0.8)
+ax.axhline(1, color="k", linestyle=":", linewidth=0.8, label="lost")
 ax.set(xlabel="t", ylim=(1e-12, 100), title="The std of x (thick) and its real error (thin)")
 ax.legend(fontsize="small")
 plt.show()

@@ -27,7 +27,8 @@ truth = solve_ivp(lotka_volterra, (0, 30), [3, 1], "DOP853", t_eval=t, rtol=1e-1
 past, future, t_future = truth[:, :1000], truth[:, 1000:], t[1000:]
 
 # %%
-# This LSTM is smaller than the default, to keep the example quick.
+# This LSTM is smaller than the default, to keep the example quick. It has seen nearly three cycles
+# without noise, and repeats them so well that it hides the truth in the picture.
 
 lstm = forecast.RecursiveLSTM(members=3, epochs=4, rng=0).fit(past).predict(500)
 linear = forecast.Autoregression().fit(past).predict(500)
@@ -37,7 +38,7 @@ _, ax = plt.subplots(figsize=(8, 3), layout="constrained")
 ax.plot(t, truth[0], color="0.75", linewidth=4, label="truth")
 ax.plot(t_future, lstm.mean[0], label="LSTM")
 ax.plot(t_future, linear.mean[0], label="autoregression")
-ax.plot(t_future, solution.y[0], "k:", label="filter")
+ax.plot(t_future[::20], solution.y[0, ::20], "k.", label="filter")
 ax.set(xlabel="t", ylabel="prey", ylim=(0, 4))
 ax.legend(ncols=4, loc="upper left")
 
@@ -47,7 +48,9 @@ ax.legend(ncols=4, loc="upper left")
 results = {"LSTM": lstm, "autoregression": linear, "filter": solution}
 _, axes = plt.subplots(1, 3, figsize=(11, 3.5), sharey=True, layout="constrained")
 for ax, (name, result) in zip(axes, results.items()):
-    diagnostics.plot(result, future, t=t_future, ax=ax)
+    diagnostics.plot(result, future, t=t_future, names=["prey", "predators"], ax=ax)
     ax.set_title(f"{name}\n{ax.get_title()}")
     ax.label_outer()
+for ax in axes[:2]:
+    ax.get_legend().remove()
 plt.show()

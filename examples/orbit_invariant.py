@@ -42,9 +42,9 @@ last_turn = np.linspace(end - 2 * np.pi, end, 11)[1:]
 for name, sol in solutions.items():
     energy = conserved(sol.t, sol.y, sol.dy)[0]
     drift.semilogy(sol.t[1:], abs(energy[1:] + 0.5), linewidth=0.6, label=name)
-probode.plot.phase_plane(solutions["the equation alone"], t=last_turn, names=["x", "y"], ax=plane)
+probode.plot.phase_plane(solutions["the equation alone"], t=last_turn, names=["x", "y"], magnify=10, ax=plane)
 plane.plot(0, 0, "*", color="orange", markersize=12)
 plane.set(aspect="equal", title="The equation alone")
 drift.set(xlabel="t", ylim=(1e-12, 1e-4), title="Error in the energy")
-drift.legend(loc="upper left")
+drift.legend(loc="center right", bbox_to_anchor=(1, 0.68))
 plt.show()

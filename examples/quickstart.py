@@ -26,6 +26,7 @@ print("real error of the last y:", abs(sol.y[:, -1] - reference.y[:, -1]))
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.4), layout="constrained")
 sol.plot(names=["prey", "predators"], ax=left).set(title="The solution and its error bars", ylim=(-1, 10))
-probode.plot.error(sol, reference.sol, components=0, ax=right).set(title="The prey's bars and real error")
+probode.plot.error(sol, reference, components=0, ax=right)
+right.set(title="The prey's bars and real error", ylim=(1e-8, None))
 figure.savefig("quickstart.png")
 print("saved quickstart.png")

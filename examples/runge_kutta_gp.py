@@ -21,7 +21,7 @@ from probode.classical import two_stage
 
 figure, (within, across) = plt.subplots(1, 2, figsize=(9, 3.5), layout="constrained")
 x = np.linspace(0.02, 1, 200)
-for name in ("Euler", "Midpoint", "Heun", "Kutta3"):
+for name in ("Midpoint", "Ralston", "Heun", "Euler", "Kutta3"):
     within.semilogy(x, np.sqrt(probode.RungeKuttaGP(name).variance(x)), label=name)
 within.set(xlabel="fraction of the step", ylabel="std at unit diffusion")
 within.legend()
@@ -52,10 +52,10 @@ for (top, bottom), name in zip(axes.T, ("Euler", "Midpoint", "Kutta3")):
         ax.fill_between(t, centre - 2 * std, centre + 2 * std, alpha=0.3)
         ax.plot(t, centre)
         ax.plot(t, truth, "k--", linewidth=1)
-    top.set_title(name)
+    top.set(title=name, ylim=(-1.3, 1.5))
     bottom.set_xlabel("t")
 axes[0, 0].set_ylabel("y")
-axes[1, 0].set_ylabel("y less the mean")
+axes[1, 0].set_ylabel("distance from the mean")
 
 # %%
 # When a Gaussian is not enough

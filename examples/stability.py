@@ -19,13 +19,19 @@ import probode
 from probode.classical import as_tableau, monotonicity_counterexample, plot_stability_regions
 
 filters = [probode.GPFilter(probode.priors.IntegratedWiener(order), "EK0") for order in (1, 3, 5)]
-figure, (explicit, implicit) = plt.subplots(1, 2, figsize=(10, 4.8), layout="constrained")
-plot_stability_regions("Euler", "Heun", "RK4", *filters, real=(-6, 1), imag=(-3.2, 3.2), ax=explicit)
-plot_stability_regions(
-    "BackwardEuler", "Trapezoidal", "RadauIIA2", real=(-6, 8), imag=(-6.4, 6.4), ax=implicit
-)
-explicit.set_title("Explicit methods and EK0")
-implicit.set_title("A-stable methods")
+families = {"Explicit Runge-Kutta methods": ["Euler", "Heun", "RK4"], "The EK0 filter": filters}
+_, axes = plt.subplots(1, 2, figsize=(9, 5.4), sharey=True, layout="constrained")
+for ax, (title, methods) in zip(axes, families.items()):
+    ax.set_prop_cycle(color=["#6baed6", "#2171b5", "#08306b"])  # one hue, since the regions overlap
+    plot_stability_regions(*methods, real=(-4.8, 1), imag=(-3.2, 3.2), ax=ax).set_title(title)
+    ax.label_outer()
+
+# %%
+# An A-stable method's region holds the whole left half-plane.
+
+_, axes = plt.subplots(1, 3, figsize=(9, 3.3), sharey=True, layout="constrained")
+for ax, name in zip(axes, ("BackwardEuler", "Trapezoidal", "RadauIIA2")):
+    plot_stability_regions(name, real=(-6, 8), imag=(-6.4, 6.4), ax=ax).label_outer()
 
 # %%
 # A-stable is not contractive

@@ -24,13 +24,16 @@ print(sol)
 # The steps grow over ten decades. A tight solve with SciPy's Radau method gives the real error.
 
 reference = probode.solve_ivp(robertson, span, start, "Radau", rtol=1e-11, atol=1e-17)
-print(probode.diagnostics.score(sol, reference.sol))
+print(probode.diagnostics.score(sol, reference))
 
 figure, axes = plt.subplots(2, 2, figsize=(10, 6), layout="constrained", sharex=True)
-sol.plot([0, 2], names=["A", "C"], magnify=1e5, ax=axes[0, 0])
+sol.plot([0, 2], names=["A", "C"], magnify=2e5, ax=axes[0, 0])
 sol.plot(1, names="B", magnify=1000, ax=axes[0, 1]).set_ylim(top=4.2e-5)
 probode.plot.steps(sol, ax=axes[1, 0])
-probode.plot.error(sol, reference.sol, components=1, ax=axes[1, 1]).set_ylabel("error of B over its peak")
-axes[0, 0].set(xscale="log", xlim=(1e-4, 1e6))
+probode.plot.error(sol, reference, components=1, ax=axes[1, 1]).set_ylabel("error of B over its peak")
+axes[0, 0].set(xscale="log", xlim=(1e-4, 1e6), ylim=(-0.1, 1.1))
+axes[0, 0].legend(loc="center left", fontsize="x-small")
+for ax in axes[0]:
+    ax.set(xlabel="", ylabel="concentration")
 axes[1, 1].set_ylim(bottom=1e-12)
 plt.show()

@@ -36,7 +36,7 @@ print(result)
 linear = probode.propagate(sir, (0, 120), y0, args, t_eval=result.t, scheme="linearization")
 
 figure, (fan, parts) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-result.plot(fan, components=0, names="infectious")
+result.plot(components=0, names="infectious", ax=fan)
 fan.set(xlabel="day", ylabel="people", title="Forecast")
 parts.semilogy(result.t, result.std_input[0], label="from the inputs")
 parts.semilogy(result.t, linear.std_input[0], "--", label="the same, by linearization")
@@ -51,8 +51,6 @@ rng = np.random.default_rng(0)
 starts = np.column_stack([y0[0].rvs(4000, random_state=rng), np.zeros(4000)])
 draws = tuple(arg.rvs(4000, random_state=rng) for arg in args)
 ensemble = probode.solve_ensemble(sir, (0, 120), starts, member_args=draws, t_eval=result.t)
-print(
-    f"More than 200,000 are infectious at once in {np.mean(ensemble.y[:, 0].max(axis=1) > 2e5):.0%} of cases."
-)
-
+peaks = ensemble.y[:, 0].max(axis=1)
+print(f"More than 200,000 are infectious at once in {np.mean(peaks > 2e5):.0%} of cases.")
 plt.show()

@@ -6,6 +6,7 @@ The examples run when the manual is built, and docstrings through pytest's `--do
 import inspect
 import re
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -16,6 +17,7 @@ import probode
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+API_ENTRIES = re.findall(r"^   ([\w.]+)$", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
 MODULES = ["autograd", "classical", "diagnostics", "ensemble", "forecast", "inference", "kernels", "plot"]
 
 
@@ -32,7 +34,10 @@ def test_the_code_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch)
 
 
 def test_every_public_name_is_on_the_api_page():
-    entries = re.findall(r"^   ([\w.]+)$", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
-    listed = {entry.rpartition(".")[2] for entry in entries}
+    listed = {entry.rpartition(".")[2] for entry in API_ENTRIES}
     for module in [probode, *(import_module(f"probode.{name}") for name in MODULES)]:
         assert {name for name in module.__all__ if not inspect.ismodule(getattr(module, name))} <= listed
+
+
+def test_every_public_name_has_an_example():
+    assert [entry for entry in API_ENTRIES if ">>>" not in attrgetter(entry)(probode).__doc__] == []
