@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 
 from probode.arrays import Floats, Indices
 from probode.compilation import compiled, inlined, span, uint64, vectorised
-from probode.vectors import combine, dot, mix
-
-_CACHE_BLOCK = 256
+from probode.vectors import dot, mix, product, reflect
 
 
 @compiled
@@ -36,16 +34,11 @@ def weighted_norm(x: Floats, scale: Floats) -> float:
     return math.sqrt(total / len(scale))
 
 
-@compiled
+@inlined
 def multiply(out: Floats, i: int, matrix: Floats, x: Floats, j: int, columns: int) -> None:
     """out.flat[i:] = matrix @ x.flat[j:], both read as rows of `columns` entries."""
-    rows, inner = matrix.shape
-    for first in range(0, columns, _CACHE_BLOCK):
-        n = min(_CACHE_BLOCK, columns - first)
-        for row in range(rows):
-            combine(
-                out, i + row * columns + first, n, matrix, row * inner, inner, x, j + first, columns, n, 0
-            )
+    rows, terms = matrix.shape
+    product((out, i, columns), (matrix, 0, terms), (x, j, columns), (rows, terms, columns), False, columns, 0)
 
 
 @vectorised
@@ -70,7 +63,7 @@ def triangularise(array: Floats, head: int, lead: int) -> None:
         if squares > 1e-280:
             diagonal = -math.copysign(math.sqrt(pivot * pivot + squares), pivot)
             tau, normaliser = (diagonal - pivot) / diagonal, 1 / (pivot - diagonal)
-            _reflect(array, j + 1, j, array, v, n, tau, normaliser)
+            reflect((array, v - 1 + width, width), rows - j - 1, array, v, n, tau, normaliser)
             mix(array, v, normaliser, array, v, 0.0, n)
             array[j, j], array[j, width - 1] = diagonal / unit, tau
 
@@ -80,21 +73,8 @@ def rotate(array: Floats, head: int, lead: int, vectors: Floats) -> None:
     """Replace each row x of `vectors` by Θ x, for the Θ that `triangularise` left in `array`."""
     rows, width = array.shape
     for j in range(rows - 1, -1, -1):
-        _reflect(
-            vectors, 0, j, array, j * width + j + 1, max(head, lead + j) - j - 1, array[j, width - 1], 1.0
-        )
-
-
-@inlined
-def _reflect(
-    rows: Floats, first: int, j: int, array: Floats, v: int, n: int, tau: float, scale: float
-) -> None:
-    """Apply I - τ u uᵀ to rows[first:, j:], with u = (1, scale * array.flat[v : v + n])."""
-    for i in span(first, len(rows)):
-        rest = int(i) * rows.shape[1] + j + 1
-        projection = tau * (rows[i, uint64(j)] + scale * dot(rows, rest, array, v, n))
-        rows[i, uint64(j)] -= projection
-        mix(rows, rest, 1.0, array, v, -projection * scale, n)
+        v, n = j * width + j + 1, max(head, lead + j) - j - 1
+        reflect((vectors, j, vectors.shape[1]), len(vectors), array, v, n, array[j, width - 1], 1.0)
 
 
 class Banded(NamedTuple):

@@ -133,7 +133,7 @@ def _read_node(state: Floats, unit: float, mean: Floats, slope: Floats) -> None:
         mean[i], slope[i] = state[i], rate * scaled[i]
 
 
-@vectorised
+@inlined
 def _error_slope(field: Field, t: float, work: Floats, stage: int, e: Floats, out: Floats) -> None:
     """out = m' - f(m - e) at a stage. Where m - e is outside the domain of f, m serves."""
     mean, slope, point = work[2 * stage], work[2 * stage + 1], work[_POINT]

@@ -63,9 +63,9 @@ class Recorder:
         """Record `operation` on slots that broadcast, and return the slots of the result."""
         first = self.size
         if type(left) is int and type(right) is int:
-            if len(self._rows) > 5 * MAX_SCALAR_OPERATIONS:
+            if len(self._rows) > 4 * MAX_SCALAR_OPERATIONS:
                 self.refuse(f"it does over {MAX_SCALAR_OPERATIONS} scalar operations")
-            self._rows += (first, operation + self.flag, left, right, 1)
+            self._rows += (first, operation + self.flag, left, right)
             self.size = first + 1
             return first
         both = np.broadcast(left, right)
@@ -74,7 +74,7 @@ class Recorder:
         if first + both.size > MAX_SLOTS:
             self.refuse(f"it computes over {MAX_SLOTS} values")
         block = np.empty((*both.shape, 4), np.uint32)
-        block[..., tape.OPERATION], block[..., tape.RUN] = operation + self.flag, both.size
+        block[..., tape.OPERATION] = operation + self.flag
         block[..., tape.LEFT], block[..., tape.RIGHT] = left, right
         self._blocks.append((first, block.reshape(-1, 4)))
         self.size = first + both.size
@@ -96,11 +96,9 @@ class Recorder:
     def finish(self, inputs: int) -> tuple[Indices, Floats]:
         """The tape's code, and the values of its slots with the constants filled in."""
         code, values = np.zeros((self.size, 4), np.uint32), np.zeros(self.size)
-        code[0, tape.RUN] = tape.STATE_SLOT + inputs
-        rows = np.array(self._rows, np.uint32).reshape(-1, 5)
-        code[rows[:, 0]] = rows[:, 1:]
         for first, block in self._blocks:
             code[first : first + len(block)] = block
+        tape.assemble(code, np.array(self._rows, np.uint32).reshape(-1, 4))
         for result, slope in self._slopes:
             code[result, tape.RIGHT] = slope
         for value, slot in self._constants.items():

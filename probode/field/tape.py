@@ -8,12 +8,14 @@ new function needs no compilation. `values[k]` holds each slot's k-th Taylor coe
 import math
 
 from probode.arrays import Floats, Indices
-from probode.compilation import compiled, uint64
+from probode.compilation import compiled, entry_point, inlined, int64, span, uint64
+from probode.lanes import ADD, DIVIDE, MULTIPLY, SUBTRACT
+from probode.vectors import arithmetic, elementwise
 
 OPERATION, LEFT, RIGHT, RUN = range(4)
 ZERO_SLOT, TIME_SLOT, STATE_SLOT = range(3)
 
-GIVEN, ADD, SUBTRACT, MULTIPLY, DIVIDE = range(5)  # GIVEN: an input or a constant
+GIVEN = 0  # an input or a constant; ADD, SUBTRACT, MULTIPLY and DIVIDE follow
 GATE = 5  # right if left else 0; keeps the NaN of a branch not taken out of every derivative
 # Piecewise constant. For LOCATE and FETCH, `right` starts a table whose first entry is its length.
 LESS, LESS_EQUAL, EQUAL, FLOOR, POWER_SIGN, LOCATE, FETCH = range(6, 13)
@@ -22,27 +24,64 @@ SQRT, EXP, LOG, SIN, COS, TAN, TANH, ARCSIN, ARCCOS, ARCTAN = range(13, 23)
 EXPM1, LOG1P, SINH, COSH, ARCSINH, ERF = range(23, 29)
 SLOPE_ONLY = 32  # added to the operations that only derivatives need
 
+_STRAIGHT = 1 << 31  # added to a run whose operands each stay in one slot, or move on by one a row
+_SHORTEST_STRAIGHT = 6
+
+
+@entry_point
+def assemble(code: Indices, rows: Indices) -> None:
+    """Write `rows` (slot, operation, left, right) into `code`, and find its runs."""
+    for row in range(len(rows)):
+        for column in range(RUN):
+            code[rows[row, 0], column] = rows[row, column + 1]
+    run, slot = 0, 0  # `run` is the first slot of the one that may be extended
+    while slot < len(code):
+        length = _straight_length(code, slot)
+        if length >= _SHORTEST_STRAIGHT:
+            code[slot, RUN] = _STRAIGHT + length
+            run = slot = slot + length
+        else:
+            run = run if code[slot, OPERATION] == code[run, OPERATION] else slot
+            slot += 1
+            code[run, RUN] = slot - run
+
+
+@compiled
+def _straight_length(code: Indices, first: int) -> int:
+    if not ADD <= code[first, OPERATION] <= DIVIDE or first + 1 == len(code):
+        return 0
+    a, b = int64(code[first, LEFT]), int64(code[first, RIGHT])
+    a_step, b_step = code[first + 1, LEFT] > a, code[first + 1, RIGHT] > b
+    for slot in range(first, len(code)):
+        same = code[slot, OPERATION] == code[first, OPERATION]
+        if not (same and code[slot, LEFT] == a and code[slot, RIGHT] == b and max(a, b) < first):
+            return slot - first
+        a, b = a + a_step, b + b_step
+    return len(code) - first
+
 
 @compiled
 def run_values(code: Indices, values: Floats, slopes: bool) -> None:
     """Fill `values`, shape (slots,), from its inputs and constants."""
     slot, end = uint64(0), uint64(len(code))
     while slot < end:
-        operation, stop = int(code[slot, OPERATION]), slot + uint64(code[slot, RUN])
+        operation, run = int64(code[slot, OPERATION]), int64(code[slot, RUN])
         if slopes:
             operation &= SLOPE_ONLY - 1
-        if operation == MULTIPLY:
-            for i in range(slot, stop):
-                values[i] = values[code[i, LEFT]] * values[code[i, RIGHT]]
+        stop = slot + uint64(run & (_STRAIGHT - 1))
+        if run >= _STRAIGHT:
+            a, b, following = int64(code[slot, LEFT]), int64(code[slot, RIGHT]), slot + uint64(1)
+            left = values, a, code[following, LEFT] - a
+            right = values, b, code[following, RIGHT] - b
+            elementwise(operation, values, int64(slot), left, right, run - _STRAIGHT)
+        elif operation == MULTIPLY:  # a constant operation takes the choice out of the loop
+            _run_arithmetic(MULTIPLY, code, values, slot, stop)
         elif operation == ADD:
-            for i in range(slot, stop):
-                values[i] = values[code[i, LEFT]] + values[code[i, RIGHT]]
+            _run_arithmetic(ADD, code, values, slot, stop)
         elif operation == SUBTRACT:
-            for i in range(slot, stop):
-                values[i] = values[code[i, LEFT]] - values[code[i, RIGHT]]
+            _run_arithmetic(SUBTRACT, code, values, slot, stop)
         elif operation == DIVIDE:
-            for i in range(slot, stop):
-                values[i] = values[code[i, LEFT]] / values[code[i, RIGHT]]
+            _run_arithmetic(DIVIDE, code, values, slot, stop)
         elif operation == SQRT:
             for i in range(slot, stop):
                 values[i] = math.sqrt(values[code[i, LEFT]])
@@ -50,6 +89,14 @@ def run_values(code: Indices, values: Floats, slopes: bool) -> None:
             for i in range(slot, stop):
                 values[i] = _apply(operation, values, code[i, LEFT], code[i, RIGHT])
         slot = stop
+
+
+@inlined
+def _run_arithmetic(operation: int, code: Indices, values: Floats, first: int, stop: int) -> None:
+    """Most runs have one row, which is spared the set-up of a loop."""
+    values[first] = arithmetic(operation, values[code[first, LEFT]], values[code[first, RIGHT]])
+    for i in span(first + uint64(1), stop):
+        values[i] = arithmetic(operation, values[code[i, LEFT]], values[code[i, RIGHT]])
 
 
 @compiled

@@ -17,7 +17,7 @@ noise) back to those columns, which gives smoother and samples without inverting
 from probode.arrays import Floats
 from probode.compilation import compiled, inlined, span, uint64, vectorised
 from probode.linalg import rotate, triangularise
-from probode.vectors import combine, dot, mix
+from probode.vectors import dot, product
 
 
 @compiled
@@ -38,13 +38,14 @@ def predict_factor(
     copies = states // size
     for entry in range(array.size):
         array.flat[entry] = 0.0
-    for i in range(size):
-        for copy in range(copies):
-            row, source = p + i * copies + copy, (p + copy) * width + p
-            at, stride = row * width + first, copies * width
-            combine(array, at, states, transition, i * size, size, previous, source, stride, copy + 1, copies)
-            for k in range(i + 1):
-                array[uint64(row), uint64(first + states + k * copies + copy)] = spread[copy] * noise[i, k]
+    for copy in range(copies):
+        row, stride = (p + copy) * width, copies * width
+        target, lower = (array, row + first, stride), (previous, row + p, stride)
+        product(target, (transition, 0, size), lower, (size, size, states), False, copy + 1, copies)
+        for i in span(0, size):
+            at = uint64(row + first + states + copy) + i * uint64(stride)
+            for k in span(0, i + uint64(1)):
+                array.flat[at + k * uint64(copies)] = spread[copy] * noise[i, k]
 
 
 @compiled
@@ -53,10 +54,10 @@ def condition_factor(array: Floats, observation: Floats) -> None:
     p, states, first = layout(array, observation)
     seen, width = observation.shape[1] - 1, array.shape[1]
     head = first + states + seen
-    for i in range(p):
-        combine(array, i * width, head, observation, i * (seen + 1), seen, array, p * width, width, head, 0)
-        if first:
-            array[i, i] = observation[i, seen]
+    states_seen = array, p * width, width
+    product((array, 0, width), (observation, 0, seen + 1), states_seen, (p, seen, head), False, head, 0)
+    for i in range(first):
+        array[i, i] = observation[i, seen]
     triangularise(array, head, first + states + 1 - p)
 
 
@@ -88,10 +89,10 @@ def correct(factors: Floats, p: int, innovation: Floats, mean: Floats) -> None:
     blocks = len(factors)
     sets = len(innovation) // (blocks * p)
     rows, width = factors.shape[1:]
-    for i in range(len(mean) // (blocks * sets)):
+    if blocks * p == 1:
+        shape = len(mean) // sets, 1, sets
+        product((mean, 0, sets), (factors, width, width), (innovation, 0, 0), shape, True, sets, 0)
+        return
+    for i in range(len(mean) // blocks):
         for block in range(blocks):
-            at, gains = (i * blocks + block) * sets, (block * rows + p + i) * width
-            if sets > 1:
-                mix(mean, at, 1.0, innovation, 0, factors.flat[gains], sets)
-            else:
-                mean[at] += dot(factors, gains, innovation, block, p)
+            mean[i * blocks + block] += dot(factors, (block * rows + p + i) * width, innovation, block, p)

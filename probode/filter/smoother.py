@@ -5,7 +5,7 @@ from probode.compilation import compiled, entry_point, span, uint64
 from probode.filter.covariance import layout, rotate_back
 from probode.filter.state import Window
 from probode.linalg import copy, multiply
-from probode.vectors import combine, dot, mix
+from probode.vectors import dot, product
 
 
 @entry_point
@@ -40,8 +40,8 @@ def smooth_window(
                 backward_map(array, observation, vectors, matrix)
                 multiply(earlier, first, matrix, later, 0, sets)
         if n <= len(out):
-            _unwhiten(window.factors[n - 1], p, sets, earlier, out[n - 1])
-            mix(out[n - 1], 0, 1.0, window.means[n - 1], 0, 1.0, out.shape[1])
+            copy(out[n - 1], window.means[n - 1])
+            _unwhiten(window.factors[n - 1], p, sets, earlier, matrix, out[n - 1])
 
 
 @compiled
@@ -74,16 +74,18 @@ def backward_map(array: Floats, observation: Floats, vectors: Floats, out: Float
 
 
 @compiled
-def _unwhiten(factors: Floats, p: int, sets: int, whitened: Floats, out: Floats) -> None:
-    """out = L u, where u follows ε in `whitened`."""
+def _unwhiten(factors: Floats, p: int, sets: int, whitened: Floats, lower: Floats, out: Floats) -> None:
+    """out += L u, where u follows ε in `whitened`. `lower` is scratch for L."""
     blocks, rows, width = factors.shape
-    stride = blocks * sets
+    stride, states = blocks * sets, rows - p
     for block in range(blocks):
-        for i in range(rows - p):
-            lower, u = (block * rows + p + i) * width + p, p * stride + block * sets
-            if stride == 1:
-                out[i] = dot(factors, lower, whitened, u, i + 1)
-            else:
-                combine(
-                    out, i * stride + block * sets, sets, factors, lower, i + 1, whitened, u, stride, sets, 0
-                )
+        corner = (block * rows + p) * width + p
+        if stride == 1:
+            for i in range(states):
+                out[i] += dot(factors, corner + i * width, whitened, p, i + 1)
+            continue
+        for i in span(0, states):
+            for k in span(0, states):
+                lower[i, k] = factors.flat[uint64(corner) + i * uint64(width) + k] if k <= i else 0.0
+        u = whitened, p * stride + block * sets, stride
+        product((out, block * sets, stride), (lower, 0, rows), u, (states, states, sets), True, sets, 0)
