@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import binding
 from numba.core import event
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
@@ -41,6 +42,23 @@ class _LinkOnly(JITCodeLibrary):
             if not function.is_declaration:
                 function.linkage = "internal"  # so that the optimiser drops it
         super()._optimize_final_module()
+
+
+class _Whole(JITCodeLibrary):
+    """An entry point. What it links is made private to it, so that calls shed the arguments they ignore."""
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.linkage == binding.Linkage.linkonce_odr:
+                function.linkage = "internal"
+        super()._optimize_final_module()
+
+
+class _EntryCompiler(Compiler):
+    def __init__(self, typing_context: Any, target_context: Any, library: Any, *rest: Any) -> None:
+        library = _Whole(target_context.codegen(), "entry")
+        library.enable_object_caching()
+        super().__init__(typing_context, target_context, library, *rest)
 
 
 class _InnerCompiler(Compiler):
@@ -76,7 +94,7 @@ def entry_point(function: Function) -> Function:
     """Compile `function` for calls from Python: cached on disk, and run without the GIL."""
     # Numba names its cache files after the function, and does not notice a changed callee.
     function.__qualname__ += "_" + _digest(function.__module__)
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher = numba.njit(nogil=True, pipeline_class=_EntryCompiler, **_OPTIONS)(function)
     try:
         dispatcher.enable_caching()
     except RuntimeError:

@@ -19,7 +19,6 @@ from probode.compilation import register
 ADD, SUBTRACT, MULTIPLY, DIVIDE = range(1, 5)
 
 _LANES = 8
-_BLOCK = 4  # rows that share each load
 _INDEX, _LANE, _FAST = ir.IntType(64), ir.IntType(32), ("contract", "reassoc", "nsz")
 _VECTOR = ir.VectorType(ir.DoubleType(), _LANES)
 _ZERO, _ALIGNMENT = _VECTOR([0.0] * _LANES), _LANE(8)
@@ -66,7 +65,7 @@ class _Writer:
 
     def product(self, out: Any, left: Any, right: Any, shape: Any, add: Any, reach: Any, rise: Any) -> None:
         builder, (rows, terms, columns) = self.builder, shape
-        with self._chunks(columns) as (c, inside), self._blocks(rows) as block:
+        with self._chunks(columns) as (c, inside), self._blocks(rows, 4) as block:
             targets, added = [self._at(self._row(out, row), c) for row in block], self._splat(add)
             totals = [self._variable(self._load(at, builder.and_(inside, added))) for at in targets]
             weights = [self._row(left, row) for row in block]
@@ -81,7 +80,7 @@ class _Writer:
 
     def reflect(self, x: Any, rows: Any, v: Any, j: Any, n: Any, tau: Any, scale: Any) -> None:
         builder, v = self.builder, self._at(v, j)
-        with self._blocks(rows) as block:
+        with self._blocks(rows, 2) as block:
             heads = [self._row(x, row) for row in block]
             tails, firsts = [self._at(head, _INDEX(1)) for head in heads], list(map(builder.load, heads))
             factors = []
@@ -124,11 +123,11 @@ class _Writer:
             yield first, self._below(first, n)
 
     @contextmanager
-    def _blocks(self, rows: Any) -> Iterator[list[Any]]:
-        """A short last block repeats its last row, so read all of a block before writing any of it."""
+    def _blocks(self, rows: Any, size: int) -> Iterator[list[Any]]:
+        """Rows that share each load. A short block repeats its last, so read all before writing any."""
         builder, last = self.builder, self.builder.sub(rows, _INDEX(1))
-        with cgutils.for_range_slice(builder, _INDEX(0), rows, _INDEX(_BLOCK)) as (first, _):
-            later = [builder.add(first, _INDEX(k)) for k in range(1, _BLOCK)]
+        with cgutils.for_range_slice(builder, _INDEX(0), rows, _INDEX(size)) as (first, _):
+            later = [builder.add(first, _INDEX(k)) for k in range(1, size)]
             yield [first, *(self._call("llvm.smin.i64", _INDEX, row, last) for row in later)]
 
     def _below(self, first: Any, n: Any) -> Any:
