@@ -33,12 +33,19 @@ __all__ = [
 ]
 
 
+_SUBPACKAGES = ("autograd", "classical", "ensemble", "forecast", "inference", "kernels", "plot", "problems")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]
+
+
 def __getattr__(name: str) -> Any:
     """Import what a single solve does not need, such as torch, when it is first used."""
     if name in ("propagate", "solve_ensemble"):
         return getattr(import_module("probode.ensemble"), name)
     if name in ("Fit", "Likelihood", "fit", "log_likelihood"):
         return getattr(import_module("probode.inference"), name)
-    if name not in ("autograd", "ensemble", "forecast", "inference", "kernels", "plot", "problems"):
+    if name not in _SUBPACKAGES:
         raise AttributeError(f"module 'probode' has no attribute {name!r}")
     return import_module(f"probode.{name}")

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.polynomial.legendre import legint, legval, legvander
 
 from probode.arrays import Floats
-from probode.compilation import compiled, entry_point, span, uint64, vectorised
+from probode.compilation import compiled, entry_point, inlined, span, uint64, vectorised
 from probode.linalg import multiply
-from probode.vectors import dot
+from probode.vectors import product
+
+_BATCH = 16  # times whose weights are made together
 
 
 class Hermite(NamedTuple):
@@ -27,7 +29,7 @@ class Hermite(NamedTuple):
     def __call__(self, times: Floats, derivative: int = 0) -> Floats:
         """Values at `times`, shape (len(times), d)."""
         nodes, terms, d = self.states.shape
-        out, work = np.empty((len(times), d)), np.empty((2, 1, 2 * terms))
+        out, work = np.empty((len(times), d)), np.empty((3, _BATCH, 2 * terms))
         basis = hermite_basis(terms, derivative)
         evaluate_curve(
             self.t, self.units, self.states.reshape(nodes, -1), basis, derivative, times, out, work
@@ -44,7 +46,7 @@ class Hermite(NamedTuple):
 
 @cache
 def hermite_basis(terms: int, derivative: int) -> Floats:
-    """Row k holds the basis function of left state k (right state k - terms), differentiated.
+    """Column k holds the basis function of left state k (right state k - terms), differentiated.
 
     Its coefficients belong to x^j (1 - x)^(degree - j), a form that does not cancel.
     """
@@ -57,14 +59,14 @@ def hermite_basis(terms: int, derivative: int) -> Floats:
     basis = np.vstack([basis, (-1.0) ** np.arange(terms)[:, None] * basis[:, ::-1]])
     for n in range(degree, degree - derivative, -1):
         basis = np.arange(1, n + 1) * basis[:, 1:] - np.arange(n, 0, -1) * basis[:, :-1]
-    return np.ascontiguousarray(basis)
+    return np.ascontiguousarray(basis.T)
 
 
 def hermite_weights(terms: int, derivative: int, x: Floats) -> Floats:
     """The basis functions at fractions `x` of an interval, shape (len(x), 2 terms)."""
     basis = hermite_basis(terms, derivative)
-    j = np.arange(basis.shape[1])
-    return (x[:, None] ** j * (1 - x[:, None]) ** j[::-1]) @ basis.T
+    j = np.arange(len(basis))
+    return (x[:, None] ** j * (1 - x[:, None]) ** j[::-1]) @ basis
 
 
 def lagrange_integrals(nodes: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -77,13 +79,19 @@ def lagrange_integrals(nodes: np.ndarray, ends: np.ndarray) -> np.ndarray:
 def locate(t: Floats, time: float, guess: int) -> int:
     """The interval of `t` that holds `time`; a node belongs to the interval that it ends."""
     sign = 1.0 if t[-1] >= t[0] else -1.0
-    if sign * t[guess] < sign * time <= sign * t[guess + 1]:
-        return guess
+    for n in range(guess, min(guess + 2, len(t) - 1)):
+        if _holds(t, n, time):
+            return n
     low, high = 0, len(t) - 2
     while low < high:
         middle = (low + high) // 2
         low, high = (middle + 1, high) if sign * t[middle + 1] < sign * time else (low, middle)
     return low
+
+
+@inlined
+def _holds(t: Floats, n: int, time: float) -> bool:
+    return t[n] < time <= t[n + 1] or t[n] > time >= t[n + 1]
 
 
 @vectorised
@@ -119,19 +127,32 @@ def evaluate_curve(
     out: Floats,
     work: Floats,
 ) -> None:
-    weights, powers, n = work[0], work[1, 0], 0
-    count = basis.shape[1]
-    for point in range(len(times)):
-        n = locate(t, times[point], n)
-        h = t[n + 1] - t[n]
-        x, rising, falling = (times[point] - t[n]) / h, h ** -float(derivative) if derivative else 1.0, 1.0
-        for j in range(count):
-            powers[j], rising = rising, rising * x
-        for j in range(count - 1, -1, -1):
-            powers[j], falling = powers[j] * falling, falling * (1 - x)
-        for k in range(len(basis)):
-            weights[0, k] = dot(basis, k * count, powers, 0, count)
-        increments(t, units, states, n, weights, work[1], out, point * out.shape[1])
-        if derivative == 0:
-            for i in range(out.shape[1]):
-                out[point, i] = states[n + 1, i] if x == 1 else out[point, i] + states[n, i]
+    """`work` is scratch of shape (3, times in a batch, 2 K)."""
+    powers, weights, scaled = work[0], work[1], work[2]
+    (count, width), d, n, first = basis.shape, out.shape[1], 0, 0
+    while first < len(times):
+        n = locate(t, times[first], n)
+        h, size = t[n + 1] - t[n], 1
+        while size < min(len(powers), len(times) - first) and _holds(t, n, times[first + size]):
+            size += 1
+        factor = h ** -float(derivative) if derivative else 1.0
+        for k in range(size):
+            _fill_powers((times[first + k] - t[n]) / h, factor, powers[k, :count])
+        product(
+            (weights, 0, width), (powers, 0, width), (basis, 0, width), (size, count, width), False, width, 0
+        )
+        increments(t, units, states, n, weights[:size], scaled[:size], out, first * d)
+        for point in range(first, first if derivative else first + size):
+            for i in range(d):
+                out[point, i] = states[n + 1, i] if times[point] == t[n + 1] else out[point, i] + states[n, i]
+        first += size
+
+
+@inlined
+def _fill_powers(x: float, factor: float, out: Floats) -> None:
+    """out[j] = factor x^j (1 - x)^(degree - j)."""
+    rising, falling, last = factor, 1.0, uint64(len(out) - 1)
+    for j in span(0, len(out)):
+        out[j], rising = rising, rising * x
+    for j in span(0, len(out)):
+        out[last - j], falling = out[last - j] * falling, falling * (1 - x)

@@ -89,7 +89,10 @@ class _Writer:
                 builder.store(builder.fsub(first, projection), head)
                 factors.append(self._splat(self._times(projection, builder.fneg(scale))))
             with self._chunks(n) as (c, mask):
-                term, old = self._load(self._at(v, c), mask), [self._load(self._at(t, c), mask) for t in tails]
+                term, old = (
+                    self._load(self._at(v, c), mask),
+                    [self._load(self._at(t, c), mask) for t in tails],
+                )
                 for tail, factor, values in zip(tails, factors, old):
                     self._store(self._times_plus(factor, term, values), self._at(tail, c), mask)
 

@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from probode.arrays import Floats, Indices
-from probode.calibration.bars import ERRORS, SPREADS, STDS, Bars
+from probode.calibration.bars import ERRORS, SPREADS, Bars
 from probode.curve import Hermite
 
 
@@ -82,7 +82,7 @@ class Posterior:
 
     def std(self, times: Floats, derivative: int = 0) -> Floats:
         if self._calibrated:
-            return self._bars(times, derivative)[:, STDS]
+            return self._by_piece(times, lambda piece, part: piece.bars.std(part, derivative))  # type: ignore[union-attr]
         return self._carried(times, derivative, lambda process, t: process.std(t, derivative), np.hypot)
 
     def cov(self, times: Floats, derivative: int = 0) -> Floats:

@@ -1,14 +1,17 @@
-"""Arrays whose memory is used again, since fresh pages cost as much as a solve's arithmetic on them."""
+"""Arrays that are used again, since fresh pages cost as much as a solve's arithmetic on them."""
 
 import math
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from probode.arrays import Floats
 
-_SMALLEST, _LARGEST = 2**14, 2**20  # numbers; so at most 50 MB lie idle
+_SMALLEST, _LARGEST = 2**14, 2**20  # numbers; so at most 50 MB lie idle here, and 70 MB on the shelves
 _idle: defaultdict[int, deque[memoryview]] = defaultdict(lambda: deque(maxlen=3))
 
 
@@ -25,3 +28,32 @@ def empty(*shape: int) -> Floats:
     array = np.frombuffer(memory, float, size)
     weakref.finalize(array, _idle[capacity].append, memory)
     return array.reshape(shape)
+
+
+class Loan:
+    """`arrays` is `make(*key)`, in nested tuples. When the loan has gone, the next with that key gets them."""
+
+    _shelf: deque[Any] | None = None
+
+    def __init__(self, make: Callable[..., Any], *key: Hashable) -> None:
+        shelf = _shelf(make, key)
+        try:
+            self.arrays = shelf.pop()
+        except IndexError:
+            self.arrays = make(*key)
+            if _numbers(self.arrays) > _LARGEST:
+                return
+        self._shelf = shelf
+
+    def __del__(self) -> None:
+        if self._shelf is not None:
+            self._shelf.append(self.arrays)
+
+
+@lru_cache(8)
+def _shelf(make: Callable[..., Any], key: Hashable) -> deque[Any]:
+    return deque(maxlen=1)
+
+
+def _numbers(arrays: Any) -> int:
+    return sum(map(_numbers, arrays)) if isinstance(arrays, tuple) else arrays.size

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from probode.arrays import Floats
-from probode.calibration.bars import STDS
 from probode.inputs import LEAST_RTOL, InitialValueProblem
 from probode.methods import Method
 from probode.posterior import Piece
@@ -73,7 +72,7 @@ def solve_to_global_error(problem: InitialValueProblem, request: Request) -> Sol
         nonlocal excess
         assert piece.bars is not None
         times = np.append(piece.t, piece.t[:-1] + np.diff(piece.t) / 2)
-        excess = max(excess, _excess(problem, piece.mean(times, 0), piece.bars(times)[STDS]))
+        excess = max(excess, _excess(problem, piece.mean(times, 0), piece.bars.std(times)))
 
     for _ in range(_MOST_SOLVES):
         excess, tolerance = 0.0, problem.tolerance * factor
@@ -117,7 +116,7 @@ def _run_with_progress(driver: Driver) -> tuple[int, str]:
 
 def _present(driver: Driver, status: int, message: str, has_std: bool, dense: bool) -> Solution:
     problem, output, events = driver.problem, driver.output, driver.events
-    layout, counts, reason = problem.layout, problem.field.state[0], problem.field.reason
+    layout, counts, reason = problem.layout, problem.field.state, problem.field.reason
     t, y, std = output.arrays(has_std, status == 0)
     y, std = layout.to_user(y).T, None if std is None else layout.std_to_user(std).T
     solution = Solution(
@@ -129,11 +128,11 @@ def _present(driver: Driver, status: int, message: str, has_std: bool, dense: bo
         output.methods or [(problem.t0, driver.stepper.name)],
         "traced" if reason is None else "called",
         "its arithmetic runs as compiled code" if reason is None else reason,
-        int(counts["nfev"]),
-        int(counts["njev"]),
-        int(counts["nlu"]),
-        int(driver.clock["steps"]),
-        int(driver.clock["rejections"]),
+        counts.nfev,
+        counts.njev,
+        counts.nlu,
+        driver.clock.steps,
+        driver.clock.rejections,
         _posterior=output.posterior(has_std) if dense else None,
         _layout=layout,
         kernel=getattr(driver.stepper, "kernel", None),

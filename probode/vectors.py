@@ -64,10 +64,10 @@ def reflect(x: Strided, rows: int, v: Floats, j: int, n: int, tau: float, scale:
 
 @_loop(compiled)
 def elementwise(operation: int, x: Floats, i: int, a: Strided, b: Strided, n: int) -> None:
-    """x[i : i + n] = a + b, a - b, a * b or a / b, for strides of 0 or 1. They may not overlap it."""
+    """x.flat[i : i + n] = a + b, a - b, a * b or a / b, for strides of 0 or 1. No entry may feed a later one."""
     for c in range(n):
-        left, right = a[0][uint64(a[1] + c * a[2])], b[0][uint64(b[1] + c * b[2])]
-        x[uint64(i + c)] = arithmetic(operation, left, right)
+        left, right = a[0].flat[uint64(a[1] + c * a[2])], b[0].flat[uint64(b[1] + c * b[2])]
+        x.flat[uint64(i + c)] = arithmetic(operation, left, right)
 
 
 @compiled

@@ -9,9 +9,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probode import recycling
 from probode.arrays import EPSILON, TINY, Floats
-from probode.calibration.path import BUMP, ERROR, SLOPE, SPREAD
+from probode.calibration.path import (
+    AVERAGE,
+    BUMP,
+    CENTRE,
+    DEVIATION,
+    ELAPSED,
+    ERROR,
+    HIGHEST,
+    LAST_ERROR,
+    LAST_LAG,
+    LAST_MEAN,
+    LAST_REST,
+    LAST_SPREAD,
+    LOWEST,
+    MEAN_SQUARE,
+    REACH,
+    SLOPE,
+    SPREAD,
+    STEPS,
+    TOTALS,
+    Grid,
+)
 from probode.compilation import compiled, entry_point, vectorised
 from probode.curve import locate
 from probode.linalg import copy
@@ -19,9 +39,6 @@ from probode.stepping.control import ATOL, RTOL
 
 _DOUBT = 0.5  # the spread, as a share of the error nearby
 _LOST_AT = 0.3  # the error, as a share of the solution's range, of two unrelated trajectories
-# Rows of the memory that passes from piece to piece; the last two are scratch.
-LOWEST, HIGHEST, CENTRE, DEVIATION, LAST_SPREAD, TOTALS, _REACH, _AVERAGE, MEMORY_ROWS = range(9)
-ELAPSED, STEPS, MEAN_SQUARE = range(3)  # entries of TOTALS
 ERRORS, SPREADS, STDS = range(3)
 
 
@@ -31,27 +48,44 @@ class Bars(NamedTuple):
 
     def __call__(self, times: Floats, derivative: int = 0) -> Floats:
         """ERRORS, SPREADS and STDS of y or y' at `times`, shape (3, len(times), d)."""
-        out = recycling.empty(3, len(times), self.path.shape[2])
-        evaluate_bars(self.t, self.path, derivative, times, out)
+        out = np.empty((3, len(times), self.path.shape[2]))
+        evaluate_bars(self.t, self.path, derivative, times, out[:STDS], out[STDS])
+        return out
+
+    def std(self, times: Floats, derivative: int = 0) -> Floats:
+        """The STDS alone, shape (len(times), d)."""
+        out, scratch = np.empty((len(times), self.path.shape[2])), np.empty((2, 1, self.path.shape[2]))
+        evaluate_bars(self.t, self.path, derivative, times, scratch, out)
         return out
 
 
 @entry_point
-def add_spread(
-    t: Floats, states: Floats, tolerance: Floats, linear: bool, fixed: bool, memory: Floats, path: Floats
-) -> bool:
-    """Fill the SPREAD of `path`, and say whether the error is a visible part of the solution."""
+def add_spread(grid: Grid, rest: Floats, linear: bool, fixed: bool, memory: Floats, path: Floats) -> bool:
+    """Fill the SPREAD of `path` and remember its end. Say whether the error is a visible part of y."""
+    t, states, tolerance = grid.t, grid.states, grid.tolerance
     _extend_range(states, memory, path)
     if linear or (not fixed and _has_escaped(tolerance, memory, path[len(t) - 1, ERROR])):
         _saturate(t, tolerance, memory, path)
     _fill_crossings(t, memory, path)
-    return _add_floors(t, states, tolerance, memory, path)
+    visible = _add_floors(t, states, tolerance, memory, path)
+    remember(grid, rest, memory, path)
+    return visible
+
+
+@compiled
+def remember(grid: Grid, rest: Floats, memory: Floats, path: Floats) -> None:
+    """Let the next stretch of the error equation begin where `path` ends."""
+    last = len(path) - 1
+    memory[TOTALS, LAST_LAG] = grid.lags[last]
+    for i in range(len(rest)):
+        memory[LAST_MEAN, i], memory[LAST_ERROR, i] = grid.states[last, i], path[last, ERROR, i]
+        memory[LAST_REST, i] = rest[i]
 
 
 @compiled
 def _extend_range(states: Floats, memory: Floats, path: Floats) -> None:
-    """Update the range of the solution, and count the error's sign changes into _REACH."""
-    low, high, crossings = memory[LOWEST], memory[HIGHEST], memory[_REACH]
+    """Update the range of the solution, and count the error's sign changes into REACH."""
+    low, high, crossings = memory[LOWEST], memory[HIGHEST], memory[REACH]
     for n in range(len(path)):
         e, before = path[n, ERROR], path[max(n - 1, 0), ERROR]
         for i in range(len(e)):
@@ -90,7 +124,7 @@ def _saturate(t: Floats, tolerance: Floats, memory: Floats, path: Floats) -> Non
 @vectorised
 def _fill_crossings(t: Floats, memory: Floats, path: Floats) -> None:
     """The mean size of e over five nodes, raised where e has opposite signs before and after."""
-    last, reach, average = len(t) - 1, memory[_REACH], memory[_AVERAGE]
+    last, reach, average = len(t) - 1, memory[REACH], memory[AVERAGE]
     for i in range(path.shape[2]):
         reach[i], average[i] = abs(t[last] - t[0]) / (6 * (reach[i] + 1)), path[0, ERROR, i]
     for n in range(last + 1):
@@ -113,7 +147,7 @@ def _fill_crossings(t: Floats, memory: Floats, path: Floats) -> None:
 @vectorised
 def _add_floors(t: Floats, states: Floats, tolerance: Floats, memory: Floats, path: Floats) -> bool:
     """Rounding accumulates like a random walk. A lost solution may be anywhere that it usually goes."""
-    d, totals, weight = path.shape[2], memory[TOTALS], memory[_AVERAGE]
+    d, totals, weight = path.shape[2], memory[TOTALS], memory[AVERAGE]
     centre, deviation, norm, visible = memory[CENTRE], memory[DEVIATION], TINY, False
     for i in range(d):
         low, high = memory[LOWEST, i], memory[HIGHEST, i]
@@ -153,13 +187,17 @@ def _give_up(y: Floats, node: Floats) -> None:
 
 
 @entry_point
-def evaluate_bars(t: Floats, path: Floats, derivative: int, times: Floats, out: Floats) -> None:
+def evaluate_bars(
+    t: Floats, path: Floats, derivative: int, times: Floats, parts: Floats, out: Floats
+) -> None:
+    """Fill `out` with stds. `parts` takes the ERRORS and SPREADS, of each time or only of the last."""
     n = 0
     for point in range(len(times)):
         n = locate(t, times[point], n)
         h, left, right = t[n + 1] - t[n], path[n], path[n + 1]
         x, ahead = (times[point] - t[n]) / h, path[min(n + 2, len(t) - 1), BUMP]
-        errors, spreads, stds = out[ERRORS, point], out[SPREADS, point], out[STDS, point]
+        row = min(point, parts.shape[1] - 1)
+        errors, spreads, stds = parts[ERRORS, row], parts[SPREADS, row], out[point]
         arch = 4 * x * (1 - x)
         rise, bump, leave, arrive = (
             x * x * (3 - 2 * x),

@@ -8,10 +8,20 @@ import numpy as np
 
 from probode import recycling
 from probode.arrays import Floats
-from probode.calibration import bars
-from probode.calibration.bars import Bars, add_spread
+from probode.calibration.bars import Bars, add_spread, remember
 from probode.calibration.error_equation import REST, WORK_ROWS, integrate_error, stage_weights
-from probode.calibration.path import BUMP, ERROR, SLOPE, Grid
+from probode.calibration.path import (
+    BUMP,
+    ERROR,
+    LAST_ERROR,
+    LAST_LAG,
+    LAST_MEAN,
+    MEMORY_ROWS,
+    SLOPE,
+    TOTAL_COUNT,
+    TOTALS,
+    Grid,
+)
 from probode.compilation import compiled
 from probode.curve import Hermite
 from probode.field.evaluation import Jacobian
@@ -26,41 +36,42 @@ _FEWEST_PARTS, _MOST_PARTS = 4, 256  # into which a fixed step that is too large
 
 
 class Calibrator:
-    """Attribute: `error` is the estimate at the end of the last piece."""
-
     def __init__(self, problem: InitialValueProblem) -> None:
-        self.problem, self._steps = problem, 0
-        d = len(problem.y0)
-        self.memory, self.work = np.zeros((bars.MEMORY_ROWS, max(d, 3))), np.zeros((WORK_ROWS, d))
-        self.memory[bars.LOWEST : bars.HIGHEST + 1, :d] = problem.y0
-        self.restart(problem.y0, np.zeros(d))
+        self.problem, self._steps, d = problem, 0, len(problem.y0)
+        self.memory, self.work = np.zeros((MEMORY_ROWS, max(d, TOTAL_COUNT))), np.zeros((WORK_ROWS, d))
+        self.memory[: LAST_MEAN + 1, :d] = problem.y0
+        self._levels: Any = None  # of the invariants
+
+    @property
+    def error(self) -> Floats:
+        """The estimate at the end of the last piece."""
+        return self._last(LAST_ERROR)
 
     def restart(self, mean: Floats, error: Floats) -> None:
-        self._mean, self.error, self._lag = mean, error, 0.0
-        self._levels: Any = None  # of the invariants
+        self._last(LAST_MEAN)[:], self._last(LAST_ERROR)[:] = mean, error
+        self.memory[TOTALS, LAST_LAG], self._levels = 0.0, None
+
+    def _last(self, row: int) -> Floats:
+        return self.memory[row, : len(self.problem.y0)]
 
     def __call__(self, piece: Piece) -> Bars:
         curve = piece.curve
         assert curve is not None
         self._steps += len(curve.t) - 1
-        if self._levels is None and self.problem.invariants is not None:
-            self._levels = self.problem.invariants(curve.t[0], self._mean - self.error)
-        before = (self.memory.copy(), self.work.copy()) if self.problem.fixed else None
-        path, lag, visible = self._estimate(curve, piece.stiff, piece)
-        if visible and before:  # nothing has made sure that these steps resolve the error
-            (self.memory, self.work), parts = before, self._parts(curve, path)
+        before = self.memory.copy() if self.problem.fixed else None
+        path, visible = self._estimate(curve, piece.stiff, piece)
+        if visible and before is not None:  # nothing has made sure that these steps resolve the error
+            self.memory, parts = before, self._parts(curve, path)
             curve = curve.refined(parts or _FEWEST_PARTS)
-            path, lag, _ = self._estimate(curve, parts is None, piece)
-        self._mean = curve.states[-1, 0].copy() if piece.mean is curve else piece.mean(curve.t[-1:], 0)[0]
-        self.error, self._lag = path[-1, ERROR].copy(), lag
+            path, _ = self._estimate(curve, parts is None, piece)
+        if piece.mean is not curve:
+            self._last(LAST_MEAN)[:] = piece.mean(curve.t[-1:], 0)[0]
         return Bars(curve.t, path)
 
-    def _estimate(self, curve: Hermite, implicit: bool, piece: Piece) -> tuple[Floats, float, bool]:
-        problem, (nodes, terms, d) = self.problem, curve.states.shape
+    def _estimate(self, curve: Hermite, implicit: bool, piece: Piece) -> tuple[Floats, bool]:
+        """The error path along `curve`, and whether it is a visible part of the solution."""
+        problem, (nodes, terms, d), rest = self.problem, curve.states.shape, self.work[REST]
         path, states, lags = recycling.empty(nodes, 4, d), curve.states.reshape(nodes, -1), np.empty(nodes)
-        jump = curve.states[0, 0] - self._mean  # later steps have informed this node since
-        path[0, ERROR], lags[0] = self.error + jump, self._lag
-        self.work[REST] += jump
         weights = stage_weights(terms, False, explicit_parts(self._steps, problem.accuracy))
         grid = Grid(curve.t, curve.units, states, problem.tolerance, lags, weights, np.empty((6, 2 * terms)))
         if problem.invariants is None:
@@ -70,51 +81,46 @@ class Calibrator:
         if piece.mean is not curve:
             offset = _offset(piece, curve)
             path[:, :3] += offset
-            self.work[REST] += offset[-1, ERROR]
-        return (
-            path,
-            lags[-1],
-            add_spread(curve.t, states, problem.tolerance, implicit, problem.fixed, self.memory, path),
-        )
+            rest += offset[-1, ERROR]
+        return path, add_spread(grid, rest, implicit, problem.fixed, self.memory, path)
 
     def _integrate(self, grid: Grid, path: Floats, implicit: bool) -> bool:
         """Use the explicit rule if it may and does prove stable; say whether the implicit one ran."""
-        problem, work = self.problem, self.work
-        if not implicit:
-            start = path[0, ERROR].copy(), grid.lags[0], work[REST].copy()
-            if integrate_error(problem.field.compiled, *_explicit(), grid, path, work):
-                return False
+        problem, field, arrays = self.problem, self.problem.field.compiled, (self.memory, path, self.work)
+        if not implicit and integrate_error(field, *_explicit(), grid, *arrays):
+            return False
         try:
             pattern, jacobian = problem.linearizer.prepare(grid.t[0], grid.states[0, : path.shape[2]])
         except TooLarge:
             if implicit:
                 raise
             return False  # the estimate stands, and errs on the wide side
-        if not implicit:
-            path[0, ERROR], grid.lags[0], work[REST] = start
         grid = grid._replace(weights=stage_weights(grid.weights.shape[2] // 2, True, 1))
-        integrate_error(
-            problem.field.compiled, jacobian, pattern.matrix(float), pattern.matrix(complex), grid, path, work
-        )
+        integrate_error(field, jacobian, pattern.matrix(float), pattern.matrix(complex), grid, *arrays)
         return True
 
     def _integrate_on_invariants(self, grid: Grid, path: Floats, implicit: bool) -> bool:
         """The true solution keeps the invariants, so its estimate is put back on them every few steps."""
         problem, invariants, rest = self.problem, self.problem.invariants, self.work[REST]
         assert invariants is not None
+        if self._levels is None:
+            self._levels = invariants(grid.t[0], self._last(LAST_MEAN) - self.error)
         for first in range(0, len(path) - 1, _PROJECTION_STEPS):
             part = slice(first, first + _PROJECTION_STEPS + 1)
-            nodes = {name: getattr(grid, name)[part] for name in ("t", "units", "states", "lags")}
+            nodes = grid._replace(
+                **{name: getattr(grid, name)[part] for name in ("t", "units", "states", "lags")}
+            )
             bump = path[first, BUMP].copy()
-            implicit = self._integrate(grid._replace(**nodes), path[part], implicit)
+            implicit = self._integrate(nodes, path[part], implicit)
             path[first, BUMP] = bump if first else 0.0
-            y = nodes["states"][-1, : len(rest)] - rest
-            scale = problem.scale(abs(y) + abs(nodes["states"][-1, len(rest) : 2 * len(rest)]))
-            values, gradient = invariants.linearise(nodes["t"][-1], y, scale)
+            y = nodes.states[-1, : len(rest)] - rest
+            scale = problem.scale(abs(y) + abs(nodes.states[-1, len(rest) : 2 * len(rest)]))
+            values, gradient = invariants.linearise(nodes.t[-1], y, scale)
             if np.isfinite(gradient).all():
                 change = scale * np.linalg.lstsq(gradient * scale, values - self._levels, rcond=1e-8)[0]
                 rest += change
                 path[part][-1, ERROR] += change
+            remember(nodes, rest, self.memory, path[part])
         return implicit
 
     def _parts(self, curve: Hermite, path: Floats) -> int | None:

@@ -10,7 +10,17 @@ import numpy as np
 
 from probode.arrays import EPSILON, TINY, Floats
 from probode.calibration.lag import add_lag, transfer_to_lag
-from probode.calibration.path import BUMP, ERROR, SLOPE, Grid
+from probode.calibration.path import (
+    BUMP,
+    ERROR,
+    LAST_ERROR,
+    LAST_LAG,
+    LAST_MEAN,
+    LAST_REST,
+    SLOPE,
+    TOTALS,
+    Grid,
+)
 from probode.compilation import compiled, entry_point, inlined, vectorised
 from probode.curve import hermite_weights, increments, lagrange_integrals
 from probode.field.evaluation import (
@@ -27,7 +37,7 @@ from probode.stepping.control import ATOL, RTOL, error_scale
 
 # Rows of the work array. The first 16 hold the stages; it must start out finite.
 _SCALE, _POINT, _UPDATE, REST, WORK_ROWS = range(16, 21)
-
+RESOLVED_BELOW = 1.5  # the |h λ| up to which the explicit rule, or a Taylor series, is safe
 
 # The explicit rule is the four-stage method of order four on Lobatto's nodes.
 _LOBATTO = np.array([0, 0.5 - 0.1 * 5**0.5, 0.5 + 0.1 * 5**0.5, 1])
@@ -66,19 +76,26 @@ def stage_weights(terms: int, implicit: bool, parts: int) -> Floats:
 
 @entry_point
 def integrate_error(
-    field: Field, jacobian: Jacobian, real: Banded, pair: Banded, grid: Grid, path: Floats, work: Floats
+    field: Field,
+    jacobian: Jacobian,
+    real: Banded,
+    pair: Banded,
+    grid: Grid,
+    memory: Floats,
+    path: Floats,
+    work: Floats,
 ) -> bool:
-    """Fill `path` (nodes, 4, d) and `grid.lags` from their first entries; say whether the rule was stable.
+    """Fill `path` (nodes, 4, d) and `grid.lags` from `memory`; say whether the rule was stable.
 
-    The rule is implicit, unless `jacobian` is empty. The first row of `path` holds the whole error,
-    and `work[REST]` what remains of it after the lag.
+    The rule is implicit, unless `jacobian` is empty. `work[REST]` is left with what remains of
+    the last error after the lag.
     """
     autonomous = _is_autonomous(field, grid, work)
-    if autonomous and grid.lags[0] != 0:
-        copy(path[0, ERROR], work[REST])
-    else:
-        grid.lags[0] = 0.0
-    fill(path[0, BUMP], 0.0)
+    grid.lags[0] = memory[TOTALS, LAST_LAG] if autonomous else 0.0
+    carried = memory[LAST_REST if grid.lags[0] != 0 else LAST_ERROR]
+    for i in range(path.shape[2]):
+        jump = grid.states[0, i] - memory[LAST_MEAN, i]  # later steps have informed this node since
+        path[0, ERROR, i], path[0, BUMP, i] = carried[i] + jump, 0.0
     factored, last, stable = 0.0, len(grid.t) - 1, True
     for n in range(last + 1):
         if n:

@@ -74,7 +74,7 @@ class Stretch:
 
     def __init__(self, tableau: ButcherTableau, problem: InitialValueProblem, steps: DenseOutput) -> None:
         self.tableau, self.problem, self.steps = tableau, problem, steps
-        self.window = problem.field.state[0]["earliest"], problem.field.state[0]["latest"]
+        self.window = problem.field.state.earliest, problem.field.state.latest
         self.slope = problem.field(steps.t[0], steps.y[0])
         t, y = steps.t, steps.y
         halves = np.append(np.c_[t[:-1], (t[:-1] + t[1:]) / 2], t[-1])

@@ -101,7 +101,7 @@ class TableauStepper:
         h = 1e-4 * abs(unit)  # a DAE has no Taylor series to hand
         if problem.mass is None and not problem.fixed:
             scale, degree = problem.scale(y), min(plan.exponent + 1, _MOST_START_DEGREE)
-            h = initial_series(problem.field, t, y, degree, unit, scale, scale)[2]
+            h = initial_series(problem.field, t, y, degree, unit, scale).h
         self.course.begin(h, plan.exponent, _GROWTH)
 
     def advance(self) -> Piece | None:

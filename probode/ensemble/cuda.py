@@ -60,7 +60,7 @@ def _compile_lane(tree: Any, thread: Any) -> Any:
 def _solve_share(
     thread: int, lanes: Workspace, inputs: Floats, t_eval: Floats, y: Floats, std: Floats, steps: Indices
 ) -> None:
-    threads = len(lanes.carried)
+    threads = len(lanes.scale)
     a, b = thread * len(steps) // threads, (thread + 1) * len(steps) // threads
     solve_members(_lane(lanes, thread), inputs[a:b], t_eval, y[a:b], std[a:b], steps[a:b])
 
@@ -82,7 +82,7 @@ _share = _simulate_share if _SIMULATED else _solve_share
 def solve_in_kernel(data: tuple[Workspace, Floats, Floats, Floats, Floats, Indices]) -> None:
     lanes, inputs, t_eval, y, std, steps = data
     thread: int = cuda.grid(1)  # type: ignore[call-arg]
-    if thread < len(lanes.carried):
+    if thread < len(lanes.scale):
         _share(thread, lanes, inputs, t_eval, y, std, steps)
 
 

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 import numba
 
 from probode.arrays import Floats, Indices, Record
-from probode.calibration import bars
 from probode.calibration.bars import add_spread, evaluate_bars
 from probode.calibration.calibrator import explicit_parts
-from probode.calibration.error_equation import REST, integrate_error
-from probode.calibration.path import ERROR, Grid
+from probode.calibration.error_equation import RESOLVED_BELOW, REST, integrate_error
+from probode.calibration.path import LAST_MEAN, Grid
 from probode.compilation import compiled, entry_point
 from probode.curve import evaluate_curve
 from probode.field.evaluation import Field, Jacobian
 from probode.field.tape import STATE_SLOT
-from probode.filter.smoother import smooth
+from probode.filter.settings import patience_after
+from probode.filter.smoother import Scratch
 from probode.filter.start import prepare_series
 from probode.filter.state import EK0, PREVIOUS, Model, Window
 from probode.filter.step import advance
-from probode.filter.stepper import RESOLVED_BELOW, final_steps, patience_after
-from probode.linalg import Banded, copy, fill
+from probode.filter.window import final_steps, hand_over
+from probode.linalg import Banded, copy
 from probode.stepping.control import FULL, JUMP, REACHED, RUNNING, SWITCH, Control, error_scale
 from probode.stepping.course import largest_restart, restart_control
 from probode.stepping.driver import CHATTER
@@ -32,8 +32,6 @@ from probode.stepping.driver import CHATTER
 _merged: Any = numba.njit(inline="always")
 
 GAVE_UP = -1  # in place of a number of steps
-# Rows of `Workspace.carried`: what passes from one piece to the next. The lag is a single number.
-MEAN, CARRIED_ERROR, CARRIED_REST, LAG, SCALE = range(5)
 
 
 class Filter(NamedTuple):
@@ -45,21 +43,13 @@ class Filter(NamedTuple):
     matrix: Banded
     model: Model
     window: Window
+    scratch: Scratch
     series: Floats
-    # The smoother's
-    means: Floats
-    whitened: Floats
-    rotations: Floats
-    vectors: Floats
-    # The error equation's
+    grid: Grid  # with room for a window's nodes, and the weights of the implicit rule
     explicit_weights: tuple[Floats, ...]  # by the number of parts
-    implicit_weights: Floats
-    scratch: Floats
     path: Floats
-    lags: Floats
-    # The curve's
     basis: Floats
-    powers: Floats
+    curve_work: Floats
 
 
 class Workspace(NamedTuple):
@@ -78,11 +68,11 @@ class Workspace(NamedTuple):
     accuracy: float
     filters: tuple[Filter, Filter]  # the first, and the one that it switches to
     may_switch: bool
-    carried: Floats
+    scale: Floats
     memory: Floats
     work: Floats
-    values: Floats  # (times, d), for a few outputs at a time
-    bars: Floats  # (3, times, d)
+    outputs: Floats  # (2, times, d): y and std, for a few times at once
+    bar_parts: Floats
 
 
 @entry_point
@@ -104,8 +94,8 @@ def _solve_member(w: Workspace, inputs: Floats, t_eval: Floats, y: Floats, std: 
         f = w.filters[switches % 2]
         if clock.status != FULL and not _start(w, f, switches):
             return GAVE_UP
-        clock.status = RUNNING
-        jacobian = w.no_jacobian if f.model.settings[0].linearization == EK0 else w.jacobian
+        clock.status, settings = RUNNING, f.model.settings[0]
+        jacobian = w.no_jacobian if settings.linearization == EK0 else w.jacobian
         advance(w.field, jacobian, f.matrix, w.control, w.no_events, f.model, f.window)
         if clock.status == SWITCH and w.may_switch:
             switches += 1
@@ -113,125 +103,87 @@ def _solve_member(w: Workspace, inputs: Floats, t_eval: Floats, y: Floats, std: 
             jumps += 1
         elif clock.status != FULL and clock.status != REACHED:
             return GAVE_UP
-        count = f.model.settings[0].count
-        done = final_steps(count, clock.status)
-        steps += done
-        _zero(f.whitened)
-        smooth(f.window, count, f.means[: done + 1], f.whitened, f.rotations, f.vectors)
-        if not _calibrate(w, f, done + 1, steps):
+        nodes = final_steps(settings.count, clock.status) + 1
+        steps += nodes - 1
+        copy(f.grid.t[:nodes], f.window.t)
+        copy(f.grid.units[:nodes], f.window.units)
+        hand_over(f.model.settings, clock.status, f.window, f.scratch, f.grid.states[:nodes])
+        if not _calibrate(w, f, nodes, steps):
             return GAVE_UP
-        taken = _write(w, f, done + 1, t_eval, taken, y, std)
-        if clock.status == FULL:
-            _slide(f.window, done, count)
-            f.model.settings[0].count = count - done
+        taken = _write(w, f, nodes, t_eval, taken, y, std)
     return clock.steps
 
 
 @compiled
-def _zero(matrix: Floats) -> None:
-    for i in range(len(matrix)):
-        fill(matrix[i], 0.0)
+def _zero(array: Floats) -> None:
+    for entry in range(array.size):
+        array.flat[entry] = 0.0
 
 
 @compiled
 def _reset(w: Workspace, inputs: Floats) -> None:
     w.control.clock[0] = w.fresh_clock[0]
-    for i in range(len(inputs)):
-        w.field.values[0, STATE_SLOT + i] = inputs[i]
-    _zero(w.carried)
+    copy(w.field.values[0, STATE_SLOT:], inputs)
     _zero(w.memory)
     _zero(w.work)
-    for i in range(w.carried.shape[1]):
-        w.carried[MEAN, i] = w.memory[bars.LOWEST, i] = w.memory[bars.HIGHEST, i] = inputs[i]
+    for row in range(LAST_MEAN + 1):
+        copy(w.memory[row], inputs[: len(w.scale)])
 
 
 @_merged
 def _start(w: Workspace, f: Filter, switches: int) -> bool:
     """Start `f` from the last mean. False if that has no Taylor series."""
-    clock, y, scale, window = w.control.clock[0], w.carried[MEAN], w.carried[SCALE], f.window
+    clock, y, window = w.control.clock[0], w.memory[LAST_MEAN, : len(w.scale)], f.window
     first = clock.steps == 0
     unit = w.first_unit if first else clock.direction * min(largest_restart(clock), abs(clock.stop - clock.t))
-    error_scale(w.control.tolerance, y, y, scale)
+    error_scale(w.control.tolerance, y, y, w.scale)
     copy(f.series[0], y)
-    share = prepare_series(w.field, clock.t, unit, f.series, scale, False)
+    share = prepare_series(w.field, clock.t, unit, f.series, w.scale, False)
     window.t[0], window.units[0] = clock.t, unit
-    for block in range(window.factors.shape[1]):
-        _zero(window.factors[0, block])
+    _zero(window.factors[0])
     for i in range(window.means.shape[1]):
-        window.means[0, i] = f.series[i // len(y), i % len(y)]
+        window.means[0, i] = f.series.flat[i]
     f.model.settings[0] = f.fresh_settings[0]
     if f.model.settings[0].patience:
         f.model.settings[0].patience = patience_after(switches)
     _zero(f.model.work)
     copy(f.model.work[PREVIOUS], y)
-    restart_control(
-        clock, w.first_step if first and w.first_step else abs(unit) * share, f.exponent, f.growth
-    )
+    h = w.first_step if first and w.first_step else abs(unit) * share
+    restart_control(clock, h, f.exponent, f.growth)
     return share > 0
 
 
 @_merged
 def _calibrate(w: Workspace, f: Filter, nodes: int, steps: int) -> bool:
     """The error path of the first `nodes` smoothed means. False if a Jacobian is missing."""
-    t, means, path, carried = f.window.t[:nodes], f.means[:nodes], f.path[:nodes], w.carried
-    settings, tolerance = f.model.settings[0], w.control.tolerance
-    for i in range(carried.shape[1]):
-        jump = means[0, i] - carried[MEAN, i]
-        carried[CARRIED_ERROR, i] += jump
-        carried[CARRIED_REST, i] += jump
+    settings, g, path = f.model.settings[0], f.grid, f.path[:nodes]
     implicit = settings.peak_stiffness > RESOLVED_BELOW and settings.linearization != EK0
     while True:
-        copy(path[0, ERROR], carried[CARRIED_ERROR])
-        copy(w.work[REST], carried[CARRIED_REST])
-        f.lags[0] = carried[LAG, 0]
-        weights = (
-            f.implicit_weights if implicit else f.explicit_weights[explicit_parts(steps, w.accuracy) - 1]
-        )
-        grid = Grid(t, f.window.units[:nodes], means, tolerance, f.lags[:nodes], weights, f.scratch)
+        weights = g.weights if implicit else f.explicit_weights[explicit_parts(steps, w.accuracy) - 1]
+        grid = Grid(g.t[:nodes], g.units[:nodes], g.states[:nodes], g.tolerance, g.lags, weights, g.scratch)
         jacobian = w.jacobian if implicit else w.no_jacobian
-        if integrate_error(w.field, jacobian, w.real, w.pair, grid, path, w.work) or implicit:
-            break
+        if integrate_error(w.field, jacobian, w.real, w.pair, grid, w.memory, path, w.work) or implicit:
+            add_spread(grid, w.work[REST], implicit, False, w.memory, path)
+            return True
         if len(w.jacobian.entries) == 0:
             return False
         implicit = True
-    add_spread(t, means, tolerance, implicit, False, w.memory, path)
-    copy(carried[MEAN], means[nodes - 1])
-    copy(carried[CARRIED_ERROR], path[nodes - 1, ERROR])
-    copy(carried[CARRIED_REST], w.work[REST])
-    carried[LAG, 0] = f.lags[nodes - 1]
-    return True
 
 
 @_merged
 def _write(w: Workspace, f: Filter, nodes: int, t_eval: Floats, taken: int, y: Floats, std: Floats) -> int:
     """Write the outputs from number `taken` on that the nodes cover, and return the next one's number."""
-    t, direction = f.window.t[:nodes], w.control.clock[0].direction
+    t, direction, means, stds = f.grid.t[:nodes], w.control.clock[0].direction, w.outputs[0], w.outputs[1]
     while True:
         end = taken
-        while end < min(len(t_eval), taken + len(w.values)) and direction * t_eval[end] <= direction * t[-1]:
+        while end < min(len(t_eval), taken + len(means)) and direction * t_eval[end] <= direction * t[-1]:
             end += 1
         if end == taken:
             return taken
         times = t_eval[taken:end]
-        evaluate_curve(t, f.window.units[:nodes], f.means[:nodes], f.basis, 0, times, w.values, f.powers)
-        evaluate_bars(t, f.path[:nodes], 0, times, w.bars)
+        evaluate_curve(t, f.grid.units, f.grid.states, f.basis, 0, times, means, f.curve_work)
+        evaluate_bars(t, f.path, 0, times, w.bar_parts, stds)
         for i in range(len(y)):
             for k in range(end - taken):
-                y[i, taken + k], std[i, taken + k] = w.values[k, i], w.bars[bars.STDS, k, i]
+                y[i, taken + k], std[i, taken + k] = means[k, i], stds[k, i]
         taken = end
-
-
-@compiled
-def _slide(window: Window, first: int, last: int) -> None:
-    """Move the nodes from `first` to `last` to the front."""
-    for n in range(last - first + 1):
-        old = first + n
-        window.t[n], window.units[n] = window.t[old], window.units[old]
-        copy(window.means[n], window.means[old])
-        copy(window.innovations[n], window.innovations[old])
-        for block in range(window.factors.shape[1]):
-            copy(window.spreads[n, block], window.spreads[old, block])
-            for i in range(window.factors.shape[2]):
-                copy(window.factors[n, block, i], window.factors[old, block, i])
-            for i in range(window.observations.shape[2]):
-                copy(window.observations[n, block, i], window.observations[old, block, i])

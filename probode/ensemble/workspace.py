@@ -10,13 +10,14 @@ import numpy as np
 from probode.arrays import Floats, Indices
 from probode.calibration.calibrator import Calibrator, explicit_parts
 from probode.calibration.error_equation import stage_weights
+from probode.calibration.path import Grid
 from probode.curve import hermite_basis
-from probode.ensemble.loop import SCALE, Filter, Workspace, solve_members
+from probode.ensemble.loop import Filter, Workspace, solve_members
 from probode.field.sparsity import full_pattern, no_jacobian
 from probode.filter.options import GPFilter
 from probode.filter.plan import A_STABLE_UP_TO, DENSE_UP_TO
 from probode.filter.state import EK0, Window
-from probode.filter.stepper import FilterStepper, smoother_scratch
+from probode.filter.stepper import FilterStepper
 from probode.inputs import InitialValueProblem
 from probode.stepping import control
 from probode.stepping.course import Course
@@ -54,8 +55,8 @@ class CpuLoop:
 def draft(options: GPFilter, problem: InitialValueProblem, most_nodes: int = sys.maxsize) -> Workspace:
     """The blueprint of a `Workspace`, whose windows hold up to `most_nodes`."""
     course, d = Course(problem, None, keep=False, calibrated=True), len(problem.y0)
-    course.clock["stop"] = problem.t_end
-    course.clock["budget"] = problem.step_budget or PACE_STEPS  # then the driver would look for a stall
+    course.clock.stop = problem.t_end
+    course.clock.budget = problem.step_budget or PACE_STEPS  # then the driver would look for a stall
     fresh_clock, first_unit = course.control.clock.copy(), course.largest_first_step()
     stepper, calibrator = FilterStepper(options, problem, course), Calibrator(problem)
     first = second = _started(stepper, most_nodes)
@@ -64,7 +65,7 @@ def draft(options: GPFilter, problem: InitialValueProblem, most_nodes: int = sys
         pattern, jacobian = problem.linearizer.prepare(problem.t0, problem.y0)
     # In between, the structure of EK1 depends on the state at which a member switches.
     if stepper.automatic and (d <= DENSE_UP_TO or A_STABLE_UP_TO < d <= _PREPARED_UP_TO):
-        course.clock["status"] = control.SWITCH
+        course.clock.status = control.SWITCH
         second = _started(stepper, most_nodes)
     return Workspace(
         build(problem.field.compiled, np.copy),  # audits go on using the original
@@ -80,11 +81,11 @@ def draft(options: GPFilter, problem: InitialValueProblem, most_nodes: int = sys
         problem.accuracy,
         (first, second),
         second is not first,
-        np.zeros((SCALE + 1, d)),
+        np.zeros(d),
         calibrator.memory,
         calibrator.work,
-        np.zeros((_OUTPUTS_AT_A_TIME, d)),
-        np.zeros((3, _OUTPUTS_AT_A_TIME, d)),
+        np.zeros((2, _OUTPUTS_AT_A_TIME, d)),
+        np.zeros((2, 1, d)),
     )
 
 
@@ -96,21 +97,20 @@ def _started(stepper: FilterStepper, most_nodes: int) -> Filter:
     nodes = min(len(window.t), most_nodes)
     most_parts = explicit_parts(sys.maxsize, problem.accuracy)
     blank: Any = Blank
+    curve, weights = (blank(nodes), blank(nodes), blank(nodes, terms * d)), stage_weights(terms, True, 1)
+    grid = Grid(*curve, problem.tolerance, blank(nodes), weights, blank(6, 2 * terms))
     return Filter(
         stepper.model.settings.copy(),
-        float(clock["exponent"]),
-        float(clock["growth"]),
+        clock.exponent,
+        clock.growth,
         stepper.matrix,
-        stepper.model,
+        build(stepper.model, np.copy),  # the stepper has only borrowed it
         Window(*(blank(nodes, *array.shape[1:]) for array in window)),
+        build(stepper.scratch, lambda array: Blank(*array.shape)),
         blank(terms + 1, d),
-        blank(nodes, terms * d),
-        *smoother_scratch(window),
+        grid,
         tuple(stage_weights(terms, False, parts + 1) for parts in range(most_parts)),
-        stage_weights(terms, True, 1),
-        blank(6, 2 * terms),
         blank(nodes, 4, d),
-        blank(nodes),
         hermite_basis(terms, 0),
-        blank(2, 1, 2 * terms),
+        blank(3, _OUTPUTS_AT_A_TIME, 2 * terms),
     )

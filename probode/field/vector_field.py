@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from probode.arrays import EPSILON, Floats, as_numbers, record
+from probode.arrays import EPSILON, Floats, as_numbers, fields_of, record
 from probode.field import sparsity
 from probode.field.evaluation import FIELD_STATE, Field, Jacobian, evaluate_points
 from probode.field.recorder import Untraceable
@@ -48,7 +48,8 @@ class VectorField:
         self.precision, self._allows_guards = EPSILON, guards
         self.has_switches = self.has_guards = False
         first = self.call_user(t, y)
-        self.state = record(FIELD_STATE, earliest=-np.inf, latest=np.inf, difference=self.precision**0.5)
+        self._state = record(FIELD_STATE, earliest=-np.inf, latest=np.inf, difference=self.precision**0.5)
+        self.state = fields_of(self._state)
         if reason := reason or self._trace() or self._disagreement(t, y, first):
             self.distrust(reason)
 
@@ -72,8 +73,7 @@ class VectorField:
 
     def confine(self, a: float, b: float) -> None:
         """Evaluate only at times between a and b."""
-        state = self.state[0]
-        state["earliest"], state["latest"] = min(a, b), max(a, b)
+        self.state.earliest, self.state.latest = (a, b) if a < b else (b, a)
 
     def audit(self, points: list[tuple[float, Floats]]) -> str | None:
         """Why the trace cannot be trusted at one of `points`; None if it can, or if there is none."""
@@ -121,7 +121,7 @@ class VectorField:
             return "on symbols it returned another shape"
         values = np.zeros((MAX_DEGREE + 1, len(code)))
         values[0] = constants
-        self.compiled = Field(code, values, outputs, self.state)
+        self.compiled = Field(code, values, outputs, self._state)
         return None
 
     def distrust(self, reason: str) -> None:
@@ -136,9 +136,9 @@ class VectorField:
             result = asarray(call(fun, args, slots.item(TIME_SLOT), y.copy()))
             out[:] = result if result.dtype is _FLOAT and result.shape == shape else self._checked(result)
 
-        self._callback, self.state["callback"] = callback, id(callback)
+        self._callback, self.state.callback = callback, id(callback)
         outputs = np.arange(end, end + self.size, dtype=np.uint32)
-        self.compiled = Field(np.zeros((0, 4), np.uint32), values, outputs, self.state)
+        self.compiled = Field(np.zeros((0, 4), np.uint32), values, outputs, self._state)
 
 
 def spectral_radius(field: VectorField, t: float, y: Floats, scale: Floats) -> float:
@@ -210,4 +210,4 @@ class Linearizer:
                 jac(slots.item(TIME_SLOT), slots[STATE_SLOT : STATE_SLOT + n].copy())
             )
 
-        self._callback, self.field.state["jacobian_callback"] = callback, id(callback)
+        self._callback, self.field.state.jacobian_callback = callback, id(callback)

@@ -14,6 +14,7 @@ from probode.filter.drift import Drift, DriftMean, drift_of
 from probode.filter.drift_process import DriftProcess
 from probode.filter.options import GPFilter
 from probode.filter.relinearize import Relinearizer
+from probode.filter.start import Start
 from probode.filter.stepper import FilterStepper
 from probode.inputs import InitialValueProblem
 from probode.posterior import Piece, Posterior
@@ -48,42 +49,43 @@ class HookedStepper(FilterStepper):
         name = name.replace("EK1", "statistical") if self.options.linearization == "statistical" else name
         return name if self.drift is None else f"{name} on {type(self.options.prior).__name__}"
 
-    def _settings(self) -> np.ndarray:
-        settings, options = super()._settings(), self.options
+    def _fill_settings(self) -> None:
+        super()._fill_settings()
+        settings, options = self.settings, self.options
         if options.uses_belief and self.calibrated:
-            settings["diffusion"] = state.BY_COMPONENT  # a belief as wide as the tolerance would mislead
+            settings.diffusion = state.BY_COMPONENT  # a belief as wide as the tolerance would mislead
         if isinstance(options.prior, Matern) and options.calibration is None:
-            settings["time_unit"] *= options.prior.time_unit
+            settings.time_unit *= options.prior.time_unit
         if self.relinearizes:  # the first evaluation only judges the step
             refine = self.plan.linearization == state.EK0 if options.refine is None else options.refine
-            settings["evaluations"] = 2 + refine * (self.earlier is None)
-            settings["relinearize"], settings["settled"], settings["stable_below"] = True, 0.0, np.inf
-            settings["heteroscedastic"] &= options.linearization != "statistical"
-        return settings
+            settings.evaluations = 2 + refine * (self.earlier is None)
+            settings.relinearize, settings.settled, settings.stable_below = True, 0.0, np.inf
+            settings.heteroscedastic &= options.linearization != "statistical"
 
-    def _allocate(self, t: float, unit: float, y: Floats, series: Floats, known: int, scale: Floats) -> None:
+    def _open(self, t: float, y: Floats, start: Start, scale: Floats) -> None:
         options, problem, drift, terms = self.options, self.problem, self.drift, self.plan.order + 1
         is_matern, has_slope = isinstance(options.prior, Matern), problem.mass is None
         stationary = has_slope and is_matern and not options.fit and options.calibration in (None, "global")
         if stationary:
-            series, known = np.vstack([y, unit * problem.field(t, y), np.zeros((terms - 2, len(y)))]), terms
-        elif has_slope and known < terms and drift and isinstance(options.prior, IntegratedOU):
-            known = self._start_exponentially(drift, t, unit, series)
-        super()._allocate(t, unit, y, series, known, scale)
-        settings = self.model.settings[0]
+            series = np.vstack([y, start.unit * problem.field(t, y), np.zeros((terms - 2, len(y)))])
+            start = Start(series, start.unit, start.h)
+        elif has_slope and start.known < terms and drift and isinstance(options.prior, IntegratedOU):
+            start = start._replace(known=self._start_exponentially(drift, t, start.unit, start.series))
+        super()._open(t, y, start, scale)
+        settings = self.settings
         if drift is not None:
             self.model = self.model._replace(prior=np.empty((3, drift.states, drift.states)))
             if stationary:
-                self._start_stationary(drift, unit)
+                self._start_stationary(drift, start.unit)
             self.process = DriftProcess(options, self.plan, self.window, drift, self.step_matrices)
         self.centre = y * (is_matern and options.fit)
-        self.centred, self.extra = self.centre.any(), self._hook if settings["observation_hook"] else None
+        self.centred = self.centre.any()
         if self.relinearizes:
             self.relinearize = Relinearizer(options, problem, self.model, self.window, self.earlier, self.rng)
         self._hooks = self._before_prediction, self._after_evaluation
-        settings["transition_hook"] = id(self._hooks[0])
+        settings.transition_hook = id(self._hooks[0])
         if self.centred or self.relinearizes:
-            settings["observation_hook"] = id(self._hooks[1])
+            settings.observation_hook = id(self._hooks[1])
 
     def _start_exponentially(self, drift: Drift, t: float, unit: float, series: Floats) -> int:
         """Where the rate holds all the stiffness, start as if the rest of f were constant.
@@ -108,19 +110,19 @@ class HookedStepper(FilterStepper):
         root = drift.transition(np.array([unit]), np.array([forgotten]))[1][0]
         means = window.means[0].reshape(len(root), -1)
         means[2:] = root[2:, :2] @ np.linalg.solve(root[:2, :2], means[:2])
-        size = abs(unit / self.model.settings[0]["time_unit"]) ** (plan.order + 0.5)
+        size = abs(unit / self.settings.time_unit) ** (plan.order + 0.5)
         rest, rows = np.kron(size * root[2:, 2:], np.eye(plan.coupled)), window.factors.shape[2]
         window.factors[0, :, rows - len(rest) : rows, rows - len(rest) : rows] = rest
 
     def _before_prediction(self) -> None:
-        self.evaluation, settings, prior = 0, self.model.settings[0], self.model.prior
+        self.evaluation, settings, prior = 0, self.settings, self.model.prior
         if self.drift is not None:
-            prior[:2] = self.step_matrices(settings["h"])
+            prior[:2] = self.step_matrices(settings.h)
         if self.centred:
             # The loop can only multiply the last mean by a matrix, which reverts to zero. So the
             # prediction about the centre stands in for that mean, until f has been evaluated.
-            last = self.window.means[settings["count"]].reshape(len(prior[0]), -1)
-            ratios = (settings["h"] / self.window.units[settings["count"]]) ** np.arange(len(last))
+            last = self.window.means[settings.count].reshape(len(prior[0]), -1)
+            ratios = (settings.h / self.window.units[settings.count]) ** np.arange(len(last))
             self._set_aside = last, last.copy(), prior[0] * ratios
             last[0] -= self.centre
             last[:] = prior[0] * ratios @ last
@@ -131,8 +133,8 @@ class HookedStepper(FilterStepper):
         if self.centred and self.evaluation == 0:
             last, values, self.model.prior[2] = self._set_aside
             last[:] = values
-        if self.extra:
-            self.extra()
+        if self.hook:
+            self.hook()
         if self.relinearizes and self.evaluation > 0:
             self.relinearize(refining=self.evaluation > 1)
         self.evaluation += 1

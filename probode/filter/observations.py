@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from probode.arrays import EPSILON, Floats, as_finite
+from probode.arrays import EPSILON, Floats, as_finite, fields_of
 from probode.filter.state import POINT, PREDICTED, PREVIOUS, SCALE, Model, Window
 from probode.inputs import InitialValueProblem
 
@@ -22,13 +22,13 @@ def extra_observations(
     noise: Any, problem: InitialValueProblem, model: Model, window: Window
 ) -> Callable[[], None]:
     """The hook that completes the observation of the step under way."""
-    settings, invariants, point = model.settings[0], problem.invariants, model.work[POINT]
-    r = int(settings["ode_order"])
+    settings, invariants, point = fields_of(model.settings), problem.invariants, model.work[POINT]
+    r = settings.ode_order
     d = len(point) // r
     levels = 0.0 if invariants is None else invariants(window.t[0], model.work[PREVIOUS])
 
     def hook() -> None:
-        n, h = settings["count"] + 1, settings["h"]
+        n, h = settings.count + 1, settings.h
         t, observation = window.t[n], window.observations[n]
         if callable(noise):
             variance = user_variance(noise, problem, t, point[:d])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from probode.arrays import TINY
+from probode.arrays import TINY, fields_of
 from probode.filter.options import GPFilter
 from probode.filter.sites import Equation, Moments
 from probode.filter.state import POINT, PREDICTED, SCALE, Model, Window
@@ -47,7 +47,7 @@ class Relinearizer:
 
     def __call__(self, refining: bool) -> None:
         model, window, problem = self.model, self.window, self.problem
-        n = model.settings[0]["count"] + 1
+        n = fields_of(model.settings).count + 1
         h, (mean, cov), d = window.units[n], self._belief(n, refining), len(problem.y0)
         size, residual = mean.shape[1], model.residual[:d]
         unit = (model.work[SCALE] / problem.tolerance[RTOL] + TINY).reshape(*mean.shape, 1)

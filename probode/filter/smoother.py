@@ -1,29 +1,26 @@
 """The backward pass over a window: m_n + L_n u_n, with u_n rotated back from u_(n+1)."""
 
+from typing import NamedTuple
+
 from probode.arrays import Floats
-from probode.compilation import compiled, entry_point, span, uint64
+from probode.compilation import compiled, span, uint64
 from probode.filter.covariance import layout, rotate_back
 from probode.filter.state import Window
-from probode.linalg import copy, multiply
+from probode.linalg import copy, fill, multiply
 from probode.vectors import dot, product
 
 
-@entry_point
-def smooth(
-    window: Window, count: int, out: Floats, whitened: Floats, matrix: Floats, vectors: Floats
-) -> None:
-    smooth_window(window, count, out, whitened, matrix, vectors)
+class Scratch(NamedTuple):
+    whitened: Floats  # (2, B (p + D) m): (ε, u) of two nodes
+    matrix: Floats  # (D, p + D)
+    vectors: Floats  # (p + D, columns of a factor)
 
 
 @compiled
-def smooth_window(
-    window: Window, count: int, out: Floats, whitened: Floats, matrix: Floats, vectors: Floats
-) -> None:
-    """The means of the first len(out) nodes, given `count` steps.
-
-    `whitened` has shape (2, B (p + D) m) and starts at zero. `matrix` (D, p + D) and `vectors`
-    (p + D, columns of a factor) are scratch.
-    """
+def smooth(window: Window, count: int, out: Floats, scratch: Scratch) -> None:
+    """The means of the first len(out) nodes, given `count` steps."""
+    whitened, matrix, vectors = scratch
+    fill(whitened[0], 0.0)
     blocks, p = window.observations.shape[1:3]
     first = window.innovations.shape[1]
     sets = first // (blocks * p)

@@ -1,7 +1,9 @@
 """The filter's initial derivatives, and its first step."""
 
 import math
+import sys
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,18 +15,39 @@ from probode.linalg import weighted_norm
 from probode.stepping.control import TARGET
 
 
-def initial_series(
-    field: VectorField, t: float, y: Floats, degree: int, unit: float, scale: Floats, allowed: Floats
-) -> tuple[Floats, float, float]:
-    """Taylor coefficients up to `degree`, shape (degree + 1, d); their unit; and a step that suits them.
+class Start(NamedTuple):
+    series: Floats  # Taylor coefficients in (s - t) / unit, shape (degree + 1, d)
+    unit: float
+    h: float  # a step that suits them
+    known: int = sys.maxsize  # how many of them; the others are guesses
 
-    `unit` is the largest step of interest, with its sign. `scale` is the tolerance on y, and
-    `allowed` that on the step's error. The coefficients are NaN if f is.
+    def mean(self, order: int, ode_order: int) -> Floats:
+        """The filter's first state. That of a second-order equation is a series of y alone."""
+        if ode_order == 1:
+            return self.series[: order + 1].ravel()
+        y, slope = np.hsplit(self.series[:order], 2)
+        return np.append(y[0], slope * (self.unit / np.arange(1, order + 1))[:, None])
+
+
+def initial_series(
+    field: VectorField,
+    t: float,
+    y: Floats,
+    degree: int,
+    unit: float,
+    scale: Floats,
+    allowed: Floats | None = None,
+) -> Start:
+    """The series of the solution through (t, y), which is NaN if f is.
+
+    `unit` is the largest step of interest, with its sign, and `scale` the tolerance on y.
+    Fixed steps have none on their error, and give what is `allowed` for the series' last terms.
     """
+    adaptive, allowed = allowed is None, scale if allowed is None else allowed
     series = np.empty((degree + 1, len(y)))
     series[0] = y
     if field.reason is None and (share := prepare_series(field.compiled, t, unit, series, allowed, False)):
-        return series, unit, abs(unit) * share
+        return Start(series, unit, abs(unit) * share)
     unit /= max(1.0, 4 * abs(unit) * spectral_radius(field, t, y, scale))
     for _ in range(8):
         series = _fit(field, t, y, degree, unit)
@@ -34,10 +57,10 @@ def initial_series(
         unit *= max(share, 1e-2)
     # At a singular start the terms do not fall. The error estimate is poor there, so the step is kept tiny.
     singular = degree > 3 and abs(series[4:] / scale).max() > max(abs(series[2] / scale).max(), 1e-4)
-    if allowed is scale and singular and t + 1e-6 * unit != t:
+    if adaptive and singular and t + 1e-6 * unit != t:
         unit *= 1e-3
         series = _fit(field, t, y, degree, unit)
-    return series, unit, abs(unit) * share
+    return Start(series, unit, abs(unit) * share)
 
 
 @entry_point

@@ -12,7 +12,7 @@ EK0, DIAGONAL, FULL, NEWTON = range(4)
 # keeps fixed steps stable; the step's own residual, as in the textbooks; or nothing.
 BY_COMPONENT, BY_PEAK, BY_RESIDUAL, CONSTANT = range(4)
 # Rows of `Model.work`. POINT is where f is evaluated: y, or (y, y') for a second-order equation.
-POINT, PREDICTED, PREVIOUS, SLOPE, SCALE, CHANGE, SPARE, PEAK, PROBE = range(9)
+POINT, PREDICTED, PREVIOUS, SLOPE, SCALE, CHANGE, SPARE, PEAK, PROBE, WORK_ROWS = range(10)
 
 SETTINGS = np.dtype(
     [
@@ -49,7 +49,7 @@ SETTINGS = np.dtype(
 class Model(NamedTuple):
     settings: Record
     prior: Floats  # (3, K, K): A; √Q over |h|^(q + 1/2); A with the change of unit
-    work: Floats  # (9, length of POINT)
+    work: Floats  # (WORK_ROWS, length of POINT)
     residual: Floats  # z, of the ODE and then the invariants
 
 

@@ -6,7 +6,7 @@ A step conditions on the residual z = M x_r - h^r / r! f(t, x_0, ..., x_(r-1)) o
 import numpy as np
 
 from probode.arrays import Floats
-from probode.compilation import compiled, entry_point, inlined
+from probode.compilation import compiled, entry_point, inlined, span
 from probode.field.callback import call_python
 from probode.field.evaluation import (
     Field,
@@ -37,9 +37,11 @@ from probode.filter.state import (
     Window,
 )
 from probode.filter.stiffness import contraction, distance, fastest_rate, track_stiffness
+from probode.lanes import MULTIPLY
 from probode.linalg import Banded, copy, fill, multiply, solve, weighted_norm
 from probode.stepping import control as stepping
 from probode.stepping.control import Control, error_scale, judge, propose, watch
+from probode.vectors import elementwise
 
 
 @entry_point
@@ -109,11 +111,13 @@ def guard_small_components(before: Floats, after: Floats, scale: Floats) -> None
 def change_unit(transition: Floats, copies: int, ratio: float, out: Floats) -> None:
     """`transition` after scaling derivative k, which takes `copies` columns, by ratio^k."""
     power = 1.0
-    for first in range(0, len(transition), copies):
-        for k in range(first, first + copies):
-            for i in range(len(transition)):
-                out[i, k] = transition[i, k] * power
+    size = len(transition)
+    for first in range(0, size, copies):
+        for k in span(first, first + copies):
+            out[0, k] = power
         power *= ratio
+    for i in range(size - 1, -1, -1):  # the first row holds the powers until its turn
+        elementwise(MULTIPLY, out, i * size, (transition, i * size, 1), (out, 0, 1), size)
 
 
 @inlined

@@ -35,13 +35,13 @@ class IteratedSmoother:
         clock = self.course.clock
         if not self.waiting:
             self.waiting = _to_next_pause(self.first)
-            self.pause = float(clock["t"]), int(clock["status"])
+            self.pause = clock.t, clock.status
             if not self.waiting:
                 return None
             for _ in range(self.options.sweeps):
                 self.waiting = self._sweep(self.waiting)
         piece = self.waiting.pop(0)
-        clock["t"], clock["status"] = (piece.t[-1], control.FULL) if self.waiting else self.pause
+        clock.t, clock.status = (piece.t[-1], control.FULL) if self.waiting else self.pause
         return piece
 
     def _sweep(self, pieces: list[Piece]) -> list[Piece]:
@@ -57,21 +57,21 @@ class IteratedSmoother:
             step_budget=len(grid),
         )
         course = Course(problem, None, True, self.course.calibrated)
-        course.clock["stop"] = grid[-1]
+        course.clock.stop = grid[-1]
         options = dataclasses.replace(
             self.options, prior=self.options.prior or IntegratedWiener(self.first.plan.order)
         )
         stepper = HookedStepper(options, problem, course, earlier)
         stepper.start(problem.y0)
         swept = _to_next_pause(stepper)
-        return swept if course.clock["status"] == control.REACHED else pieces
+        return swept if course.clock.status == control.REACHED else pieces
 
 
 def _to_next_pause(stepper: HookedStepper) -> list[Piece]:
     clock, pieces = stepper.course.clock, []
     while True:
-        clock["status"] = control.RUNNING
+        clock.status = control.RUNNING
         if piece := stepper.advance():
             pieces.append(piece)
-        if clock["status"] != control.FULL:
+        if clock.status != control.FULL:
             return pieces

@@ -133,7 +133,7 @@ class KernelStepper:
         self.rate = math.sqrt(variances[SLOPE] / (variances[VALUE] - level_variance))
         h, tolerance = self.course.largest_first_step(), problem.scale(y)
         if not problem.fixed:
-            h = initial_series(problem.field, t, y, 2, h, tolerance, tolerance)[2]
+            h = initial_series(problem.field, t, y, 2, h, tolerance).h
         self.course.begin(abs(h), exponent=5, growth=2.0)
         steps = min(self._fixed_steps(t, clock["stop"]), 4 * PACE_ROWS // self.size, self.most_steps)
         self.filter = KernelFilter(options, problem, prior, t, y, math.ceil(steps) + 1, self.rng)

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from probode.arrays import Floats, Record, record
+from probode.arrays import Floats, Record, fields_of, record
 from probode.compilation import compiled
 from probode.field.evaluation import FIELD_STATE, Field
 from probode.inputs import InitialValueProblem
@@ -22,7 +22,7 @@ _NO_TIMES, _NO_EVENTS = np.zeros(0), np.zeros((4, 0))
 
 
 class Course:
-    """Attributes: `control` and `watched_field` go to compiled code; `clock` is the record in `control`."""
+    """Attributes: `control` and `watched_field` go to compiled code; `clock` has the fields of the one in `control`."""
 
     def __init__(
         self, problem: InitialValueProblem, events: Events | None, keep: bool, calibrated: bool
@@ -51,23 +51,23 @@ class Course:
             step if isinstance(step, np.ndarray) else _NO_TIMES,
             events.watched if events else _NO_EVENTS,
         )
-        self.clock, self.events = self.control.clock[0], events
+        self.clock, self.events = fields_of(self.control.clock), events
         self.watched_field = events.field.compiled if events else _no_field()
 
     def largest_first_step(self) -> float:
         """A bound, with its sign, on the step that follows a start; on a fixed grid, that step."""
         problem, clock = self.problem, self.clock
-        t, step = float(clock["t"]), problem.step
+        t, step = clock.t, problem.step
         if isinstance(step, np.ndarray):
-            clock["cursor"] = np.searchsorted(problem.direction * step, problem.direction * t, side="right")
-            size = abs(step[clock["cursor"]] - t)
+            clock.cursor = np.searchsorted(problem.direction * step, problem.direction * t, side="right")
+            size = abs(step[clock.cursor] - t)
         elif step is not None:
-            clock["cursor"], size = int(abs(t - problem.t0) / step), step
+            clock.cursor, size = int(abs(t - problem.t0) / step), step
         elif problem.first_step is not None and t == problem.t0:
             size = problem.first_step
         else:
             size = largest_restart(clock)
-        return problem.direction * float(min(size, abs(clock["stop"] - t)))
+        return problem.direction * float(min(size, abs(clock.stop - t)))
 
     def on_grid(self, t: Floats) -> NDArray[np.bool_]:
         """Which of a piece's nodes are its ends, or among the fixed steps."""
@@ -83,23 +83,23 @@ class Course:
     def begin(self, h: float, exponent: int, growth: float) -> None:
         """Prepare for a method that suggests the step h, and whose error estimate grows like h^exponent."""
         clock, first_step = self.clock, self.problem.first_step
-        h = first_step if first_step is not None and clock["t"] == self.problem.t0 else h
+        h = first_step if first_step is not None and clock.t == self.problem.t0 else h
         restart_control(clock, h, exponent, growth)
 
 
 @compiled
 def largest_restart(clock: Record) -> float:
     """A bound on an adaptive step after a start. Small steps let the error estimate cross a jump too."""
-    if clock["status"] == control.JUMP:
-        return 4 * clock["last_h"]
-    return 0.2 * clock["max_step"] if clock["max_step"] < math.inf else max(1e-2, abs(clock["t"]))
+    if clock.status == control.JUMP:
+        return 4 * clock.last_h
+    return 0.2 * clock.max_step if clock.max_step < math.inf else max(1e-2, abs(clock.t))
 
 
 @compiled
 def restart_control(clock: Record, h: float, exponent: float, growth: float) -> None:
-    clock["h"], clock["exponent"], clock["growth"] = h, exponent, growth
-    clock["hunting"], clock["last_h"] = False, 0.0
-    clock["last_error"] = clock["usual_error"] = control.TARGET
+    clock.h, clock.exponent, clock.growth = h, exponent, growth
+    clock.hunting, clock.last_h = False, 0.0
+    clock.last_error = clock.usual_error = control.TARGET
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from probode.arrays import Floats
+from probode.arrays import TINY, Floats
 from probode.calibration.bars import ERRORS
 from probode.calibration.calibrator import Calibrator
 from probode.curve import Hermite
@@ -79,7 +79,7 @@ class Driver:
                     raise Ended(
                         -1, f"No terminal event occurred up to t = {self.clock['t']:g}. Check `events`."
                     )
-                if stop != self.clock["t"] and len(self.y):
+                if stop != self.clock.t and len(self.y):
                     self._run_leg(stop, declared)
                 declared = True
                 if reset is not None:
@@ -89,21 +89,21 @@ class Driver:
         return FINISHED
 
     def _run_leg(self, stop: float, declared: bool) -> None:
-        clock, field, t = self.clock, self.problem.field, float(self.clock["t"])
+        clock, field, t = self.clock, self.problem.field, self.clock.t
         # At a declared stop, each side sees its own branch of f.
         field.confine(
             math.nextafter(t, stop) if declared else t,
             stop if stop == self.problem.t_end else math.nextafter(stop, t),
         )
-        clock["stop"], clock["status"] = stop, control.RUNNING
-        while clock["t"] != stop:
-            if clock["status"] not in (control.FULL, control.EVENT):
+        clock.stop, clock.status = stop, control.RUNNING
+        while clock.t != stop:
+            if clock.status not in (control.FULL, control.EVENT):
                 self._check_budget()
                 self.stepper.start(self.y)
-            clock["status"] = control.RUNNING
+            clock.status = control.RUNNING
             piece = self.stepper.advance()
             if piece is None or not self._take(piece):
-                self._react(int(clock["status"]))
+                self._react(clock.status)
             del piece  # so that the next one can reuse its memory
 
     def _take(self, piece: Piece) -> bool:
@@ -140,14 +140,14 @@ class Driver:
         if events.is_spent(occurrence.event):
             raise Ended(*TERMINATED)
         found = events.found[occurrence.event]
-        if len(found) > 1 and abs(t - found[-2].t) < 100 * resolution(t, self.clock["max_step"] % math.inf):
+        if len(found) > 1 and abs(t - found[-2].t) < 100 * resolution(t, self.clock.max_step % math.inf):
             raise Ended(
                 -1,
                 f"Events accumulate at t = {t:.12g}, and each resets the state. Try `terminal`.",
             )
         if self._calibrator and piece.bars is not None:
             self._calibrator.restart(self.y, piece.bars(piece.t[-1:])[ERRORS, 0])
-        self.clock["t"], self.clock["status"] = t, control.RUNNING
+        self.clock.t, self.clock.status = t, control.RUNNING
         self._reset(events.resets[occurrence.event], t, occurrence.delay, occurrence.event)
 
     def _reset(self, reset: Any, t: float, delay: float, event: int | None = None) -> None:
@@ -183,19 +183,21 @@ class Driver:
         if status >= control.TOO_SMALL:
             raise Ended(-1, self._explain(status))
         if status == control.JUMP:
-            quick = abs(clock["t"] - self._last_jump) < 1e5 * clock["last_h"]
-            self._last_jump, self._quick_jumps = float(clock["t"]), (self._quick_jumps + 1) * quick
+            quick = abs(clock.t - self._last_jump) < 1e5 * clock.last_h
+            self._last_jump, self._quick_jumps = clock.t, (self._quick_jumps + 1) * quick
             if self._quick_jumps >= CHATTER:
-                clock["calm_until"] = 2 * clock["steps"] + 1000
-        steps, (earlier_steps, earlier_t) = int(clock["steps"]), self._pace
+                clock.calm_until = 2 * clock.steps + 1000
+        steps, (earlier_steps, earlier_t) = clock.steps, self._pace
         if (
             steps >= earlier_steps + PACE_STEPS
             and self.problem.step_budget is None
             and not self.problem.fixed
         ):
-            self._pace = steps, float(clock["t"])
-            needed = (steps - earlier_steps) * abs(
-                (self.problem.t_end - clock["t"]) / (clock["t"] - earlier_t)
+            self._pace = steps, clock.t
+            needed = (
+                (steps - earlier_steps)
+                * abs(self.problem.t_end - clock.t)
+                / (abs(clock.t - earlier_t) + TINY)
             )
             if math.inf > needed > 2 * self.course.budget:
                 raise Ended(
@@ -206,7 +208,7 @@ class Driver:
                 )
 
     def _check_budget(self) -> None:
-        if self.clock["steps"] >= self.course.budget:
+        if self.clock.steps >= self.course.budget:
             raise Ended(-1, self._explain(control.OUT_OF_STEPS))
 
     def _explain(self, status: int) -> str:

@@ -3,7 +3,6 @@
 import numpy as np
 
 from probode.arrays import Floats
-from probode.calibration.bars import STDS
 from probode.inputs import InitialValueProblem
 from probode.posterior import Known, Piece, Posterior
 
@@ -17,7 +16,7 @@ class Output:
         self.methods: list[tuple[float, str]] = []  # (from when, what ran)
         self._parts: list[tuple[Floats, Floats, Floats | None]] = []
         self._taken, self._fresh = 0, True
-        self._ordered = None if t_eval is None else problem.direction * t_eval
+        self._ordered = t_eval if t_eval is None or problem.direction > 0 else -t_eval
 
     def restart(self) -> None:
         """The state has been set anew, so the next piece's first node is an output too."""
@@ -31,11 +30,11 @@ class Output:
         if self.t_eval is None or self._ordered is None:
             times = piece.t if self._fresh else piece.t[1:]
         else:
-            end = self._ordered.searchsorted(self.problem.direction * piece.t[-1], side="right")
+            end = self._ordered.searchsorted(self.problem.direction * piece.t.item(-1), side="right")
             times, self._taken = self.t_eval[self._taken : end], int(end)
         self._fresh = False
         if len(times):
-            std = None if piece.bars is None else piece.bars(times)[STDS].copy()
+            std = None if piece.bars is None else piece.bars.std(times)
             self._parts.append((times, piece.mean(times, 0), std))
 
     def posterior(self, has_std: bool) -> Posterior:

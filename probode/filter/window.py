@@ -1,0 +1,72 @@
+"""The filter's arrays, and the handing over of a window's steps."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from probode.arrays import Floats, Record, record
+from probode.compilation import compiled, entry_point, span, uint64
+from probode.filter.plan import Plan
+from probode.filter.smoother import Scratch, smooth
+from probode.filter.state import SETTINGS, WORK_ROWS, Model, Window
+from probode.priors import wiener_step
+from probode.stepping.control import EVENT, FULL
+
+WINDOW_BYTES = 2**22  # small enough to stay in cache, and to be kept for the next solve
+_MOST_NODES = 1024
+_OVERLAP = 32  # later steps that inform a node at the end of a window; their weight falls geometrically
+
+
+class Arrays(NamedTuple):
+    model: Model
+    window: Window
+    scratch: Scratch
+
+
+def allocate(plan: Plan, size: int, invariants: int, noisy: bool, room: int) -> Arrays:
+    """For a state y of `size` numbers, with a window of about `room` bytes."""
+    r, terms, blocks, b = plan.ode_order, plan.order + 1, plan.blocks, plan.coupled
+    d, p, states = size // r, b + invariants, terms * b
+    rows, columns = p + states, 2 * states + (p if invariants or noisy else 0)
+    shapes = (), (), (terms * d,), (d + invariants,), (blocks, rows, columns + 1)
+    nodes = min(max(room // (8 * sum(map(math.prod, shapes))), _OVERLAP + 8), _MOST_NODES)
+    window = Window(*(np.empty((nodes, *s)) for s in (*shapes, (blocks, p, (r + 1) * b + 1), (blocks, b))))
+    prior = np.concatenate([wiener_step(plan.order), np.zeros((1, terms, terms))])
+    return Arrays(
+        Model(record(SETTINGS), prior, np.zeros((WORK_ROWS, size)), np.zeros(d + invariants)),
+        window,
+        Scratch(
+            np.empty((2, (terms + 1) * d + invariants)), np.empty((states, rows)), np.empty((rows, columns))
+        ),
+    )
+
+
+@compiled
+def final_steps(count: int, status: int) -> int:
+    """How many of a window's steps are handed over; those of a full one's end wait for later steps."""
+    return count - min(_OVERLAP, count // 4) if status == FULL else count
+
+
+@entry_point
+def hand_over(settings: Record, status: int, window: Window, scratch: Scratch, means: Floats) -> None:
+    """Smooth the first len(means) nodes. If the run goes on, the last of them becomes the window's first."""
+    count, done = settings[0].count, len(means) - 1
+    smooth(window, count, means, scratch)
+    if status in (FULL, EVENT):
+        settings[0].count = count - done
+        _slide(window.t, done, count)
+        _slide(window.units, done, count)
+        _slide(window.means, done, count)
+        _slide(window.innovations, done, count)
+        _slide(window.factors, done, count)
+        _slide(window.observations, done, count)
+        _slide(window.spreads, done, count)
+
+
+@compiled
+def _slide(array: Floats, first: int, last: int) -> None:
+    """Move the nodes from `first` to `last` to the front."""
+    width = array.size // len(array)
+    for entry in span(0, (last - first + 1) * width):
+        array.flat[entry] = array.flat[entry + uint64(first * width)]
