@@ -126,7 +126,10 @@ class _Announcer(event.Listener):
     def on_start(self, compilation: event.Event) -> None:
         if not self.announced and compilation.data["dispatcher"].py_func.__module__.startswith("probode"):
             self.announced = True
-            print(f"probode: compiling the solver, up to half a minute; {self.where}.", file=sys.stderr)
+            print(
+                f"probode: compiling code for its first use, up to half a minute; {self.where}.",
+                file=sys.stderr,
+            )
 
     def on_end(self, compilation: event.Event) -> None:
         pass

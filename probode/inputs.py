@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -50,11 +49,14 @@ class InitialValueProblem:
     def fixed(self) -> bool:
         return self.step is not None
 
-    @cached_property
+    @property
     def accuracy(self) -> float:
         """Roughly the relative accuracy that the tolerances ask for."""
-        rtol, atol = [min(row.item(row.argmin()), 1.0) if len(row) else 1.0 for row in self.tolerance]
-        return rtol if rtol > 10 * LEAST_RTOL else max(rtol, atol / (abs(self.y0).max() or 1.0))
+        rtols = self.tolerance[RTOL]
+        rtol = min(rtols.item(rtols.argmin()), 1.0) if len(rtols) else 1.0  # `min` takes five times as long
+        if rtol > 10 * LEAST_RTOL:
+            return rtol
+        return max(rtol, self.tolerance[ATOL].min(initial=1.0) / (abs(self.y0).max() or 1.0))
 
     def scale(self, y: Floats) -> Floats:
         """The tolerance on each component at y."""
@@ -153,7 +155,9 @@ def check_stops(tstops: Any, t0: float, t_end: float) -> list[tuple[float, Any]]
         return []
     resets = list(tstops.values()) if isinstance(tstops, Mapping) else []
     if not all(reset is None or callable(reset) for reset in resets):
-        raise TypeError("the values of `tstops` must be functions reset(t, y) that return the new state")
+        raise TypeError(
+            "the values of `tstops` must be functions reset(t, y, *args) that return the new state"
+        )
     times = np.ravel(
         as_finite(list(tstops) if isinstance(tstops, Mapping | set) else tstops, "tstops")
     ).tolist()

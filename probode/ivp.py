@@ -15,6 +15,8 @@ from probode.methods import resolve
 from probode.solution import Solution
 from probode.solve import Request, solve, solve_to_global_error
 
+_FIRST_ORDER = Layout(1, False), Layout(1, True)
+
 
 def solve_ivp(
     fun: Callable[..., Any],
@@ -128,7 +130,7 @@ def solve_ivp(
 
         return solve_tensors(**given)
     y0 = inputs.check_state(y0)
-    return _solve(Layout(1, y0.dtype.kind == "c"), locals())
+    return _solve(_FIRST_ORDER[y0.dtype.kind == "c"], locals())
 
 
 def solve_second_order(

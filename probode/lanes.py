@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 
 from probode.compilation import register
 
-ADD, SUBTRACT, MULTIPLY, DIVIDE = range(1, 5)
+ADD, SUBTRACT, MULTIPLY, DIVIDE, SQRT = 1, 2, 3, 4, 13  # as on a tape
 
 _LANES = 8
 _INDEX, _LANE, _FAST = ir.IntType(64), ir.IntType(32), ("contract", "reassoc", "nsz")
@@ -99,6 +99,7 @@ class _Writer:
     def elementwise(self, operation: Any, x: Any, i: Any, a: Any, b: Any, n: Any) -> None:
         builder = self.builder
         writers = {ADD: builder.fadd, SUBTRACT: builder.fsub, MULTIPLY: builder.fmul, DIVIDE: builder.fdiv}
+        writers[SQRT] = lambda a, b: self._call("llvm.sqrt.v8f64", _VECTOR, a)
 
         def operand(data: Any, start: Any, stride: Any, c: Any, mask: Any) -> Any:
             moves, first = self._splat(builder.trunc(stride, ir.IntType(1))), self._at(data, start)

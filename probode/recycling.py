@@ -15,6 +15,12 @@ _SMALLEST, _LARGEST = 2**14, 2**20  # numbers; so at most 50 MB lie idle here, a
 _idle: defaultdict[int, deque[memoryview]] = defaultdict(lambda: deque(maxlen=3))
 
 
+def aligned(*shape: int) -> Floats:
+    """Like `np.empty`, but starting on a cache line, so that vectors do not straddle two."""
+    storage = np.empty(math.prod(shape) + 7)
+    return storage[-storage.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
+
+
 def empty(*shape: int) -> Floats:
     """Like `np.empty`. The memory returns to the pool when the last view of it has gone."""
     size = math.prod(shape)
@@ -24,14 +30,14 @@ def empty(*shape: int) -> Floats:
     try:
         memory = _idle[capacity].pop()
     except IndexError:
-        memory = np.empty(capacity).data
+        memory = aligned(capacity).data
     array = np.frombuffer(memory, float, size)
     weakref.finalize(array, _idle[capacity].append, memory)
     return array.reshape(shape)
 
 
 class Loan:
-    """`arrays` is `make(*key)`, in nested tuples. When the loan has gone, the next with that key gets them."""
+    """`arrays` is `make(*key)`, in nested tuples. Once the loan has gone, they pass to the next."""
 
     _shelf: deque[Any] | None = None
 

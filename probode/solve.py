@@ -13,7 +13,7 @@ from probode.posterior import Piece
 from probode.solution import Solution
 from probode.stepping.control import RTOL
 from probode.stepping.course import Course
-from probode.stepping.driver import Driver
+from probode.stepping.driver import Driver, Overlooked
 from probode.stepping.events import Events, opaque_resets
 from probode.stepping.output import Output
 
@@ -32,7 +32,7 @@ class Request:
 
 
 def solve(problem: InitialValueProblem, request: Request, *observers: Callable[[Piece], None]) -> Solution:
-    """Solve once; or again by calls, if a trace turns out not to match its function along the way."""
+    """Solve once; or again, if steps prove too long or a trace turns out not to match its function."""
     method, field = request.method, problem.field
     dense = request.dense_output or request.t_eval is None
     keep = dense or (method.has_std and not method.calibrated)
@@ -42,7 +42,14 @@ def solve(problem: InitialValueProblem, request: Request, *observers: Callable[[
         field.distrust(reason)
     course, output = Course(problem, events, keep, method.calibrated), Output(problem, request.t_eval, keep)
     driver = Driver(problem, course, method.stepper(problem, course), output, events, list(observers), opaque)
-    status, message = _run_with_progress(driver) if request.progress else driver.run()
+    try:
+        status, message = _run_with_progress(driver) if request.progress else driver.run()
+    except Overlooked as overlooked:
+        max_step = overlooked.args[0]
+        first_step = problem.first_step and min(problem.first_step, max_step)
+        return solve(
+            dataclasses.replace(problem, max_step=max_step, first_step=first_step), request, *observers
+        )
     if status < 0 and field.has_guards:  # the NaN that stopped it may stand for an exception
         field.distrust("it raises an exception in some branch")
         return solve(problem, request, *observers)

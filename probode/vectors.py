@@ -3,12 +3,13 @@
 These bodies define them. With AVX-512 the CPU runs their namesakes in `probode.lanes`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from probode.arrays import Floats
 from probode.compilation import compiled, span, uint64, vectorised
-from probode.lanes import ADD, MULTIPLY, SUBTRACT, has_lanes, spell_out
+from probode.lanes import ADD, MULTIPLY, SQRT, SUBTRACT, has_lanes, spell_out
 
 # (array, start, stride): entry k of a vector, or row k of a matrix, begins at array.flat[start + k * stride].
 Strided = tuple[Floats, int, int]
@@ -64,7 +65,7 @@ def reflect(x: Strided, rows: int, v: Floats, j: int, n: int, tau: float, scale:
 
 @_loop(compiled)
 def elementwise(operation: int, x: Floats, i: int, a: Strided, b: Strided, n: int) -> None:
-    """x.flat[i : i + n] = a + b, a - b, a * b or a / b, for strides of 0 or 1. No entry may feed a later one."""
+    """x.flat[i : i + n] = `arithmetic` on a and b, whose strides are 0 or 1. No result is read again."""
     for c in range(n):
         left, right = a[0].flat[uint64(a[1] + c * a[2])], b[0].flat[uint64(b[1] + c * b[2])]
         x.flat[uint64(i + c)] = arithmetic(operation, left, right)
@@ -74,4 +75,6 @@ def elementwise(operation: int, x: Floats, i: int, a: Strided, b: Strided, n: in
 def arithmetic(operation: int, a: float, b: float) -> float:
     if operation == MULTIPLY:
         return a * b
+    if operation == SQRT:
+        return math.sqrt(a)
     return a + b if operation == ADD else a - b if operation == SUBTRACT else a / b

@@ -158,7 +158,7 @@ class Tracer(Watcher):
         if self.reason is not None:
             raise Untraceable(self.reason)
         outputs, *slots = (self.slots(x).numpy().ravel() for x in (result, *self.parameters.values()))
-        code, values = self.recorder.finish(len(outputs))
+        code, values = self.recorder.finish()
         taped = Taped(code, values, outputs.astype(np.uint32))
         return taped, np.concatenate([np.zeros(0, np.intp), *slots])
 

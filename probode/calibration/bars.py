@@ -25,6 +25,8 @@ from probode.calibration.path import (
     LAST_SPREAD,
     LOWEST,
     MEAN_SQUARE,
+    OVERLOOKED,
+    PEAK_SQUARE,
     REACH,
     SLOPE,
     SPREAD,
@@ -39,6 +41,7 @@ from probode.stepping.control import ATOL, RTOL
 
 _DOUBT = 0.5  # the spread, as a share of the error nearby
 _LOST_AT = 0.3  # the error, as a share of the solution's range, of two unrelated trajectories
+_LEAP = 10.0  # an error that grows by this factor in one step was never judged by the step control
 ERRORS, SPREADS, STDS = range(3)
 
 
@@ -149,12 +152,15 @@ def _add_floors(t: Floats, states: Floats, tolerance: Floats, memory: Floats, pa
     """Rounding accumulates like a random walk. A lost solution may be anywhere that it usually goes."""
     d, totals, weight = path.shape[2], memory[TOTALS], memory[AVERAGE]
     centre, deviation, norm, visible = memory[CENTRE], memory[DEVIATION], TINY, False
+    allowed = first = 0.0
     for i in range(d):
         low, high = memory[LOWEST, i], memory[HIGHEST, i]
         scale = tolerance[ATOL, i] + tolerance[RTOL, i] * max(-low, high) + TINY
         weight[i] = tolerance[RTOL, i] / scale
         norm += ((high - low + scale) * weight[i]) ** 2
+        allowed, first = allowed + tolerance[RTOL, i] ** 2, first + (path[0, ERROR, i] * weight[i]) ** 2
         path[0, SPREAD, i] = memory[LAST_SPREAD, i]
+    totals[PEAK_SQUARE] = max(totals[PEAK_SQUARE], first)
     for n in range(1, len(t)):
         h, e, spread, square = abs(t[n] - t[n - 1]), path[n, ERROR], path[n, SPREAD], 0.0
         y, motion = states[n], states[n, d:]
@@ -165,6 +171,9 @@ def _add_floors(t: Floats, states: Floats, tolerance: Floats, memory: Floats, pa
             square += (e[i] * weight[i]) ** 2
             centre[i] += share * (y[i] - centre[i])
             deviation[i] += share * (abs(y[i] - centre[i]) - deviation[i])
+        if square > _LEAP**2 * (totals[PEAK_SQUARE] + allowed):
+            totals[OVERLOOKED] = max(totals[OVERLOOKED], h)
+        totals[PEAK_SQUARE] = max(totals[PEAK_SQUARE], square)
         visible |= not square < 1e-4 * norm
         totals[MEAN_SQUARE] += (
             share / (share + 0.05) * (min(square / norm, 4 * _LOST_AT**2) - totals[MEAN_SQUARE])

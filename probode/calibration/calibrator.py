@@ -17,6 +17,7 @@ from probode.calibration.path import (
     LAST_LAG,
     LAST_MEAN,
     MEMORY_ROWS,
+    OVERLOOKED,
     SLOPE,
     TOTAL_COUNT,
     TOTALS,
@@ -46,6 +47,11 @@ class Calibrator:
     def error(self) -> Floats:
         """The estimate at the end of the last piece."""
         return self._last(LAST_ERROR)
+
+    @property
+    def overlooked(self) -> float:
+        """The longest step so far between whose ends f did something that they do not show; or 0."""
+        return self.memory.item(TOTALS, OVERLOOKED)
 
     def restart(self, mean: Floats, error: Floats) -> None:
         self._last(LAST_MEAN)[:], self._last(LAST_ERROR)[:] = mean, error

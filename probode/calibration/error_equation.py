@@ -158,11 +158,11 @@ def _error_slope(field: Field, t: float, work: Floats, stage: int, e: Floats, ou
         for i in range(len(out)):
             point[i] = mean[i] - share * e[i]
         evaluate(field, t, point, out, False)
-        total = 0.0
+        finite = True
         for i in range(len(out)):
             out[i] = slope[i] - out[i]
-            total += abs(out[i])
-        if total < np.inf:
+            finite &= abs(out[i]) < np.inf
+        if finite:
             return
     fill(out, 0.0)
 

@@ -12,7 +12,7 @@ ERROR, SLOPE, BUMP, SPREAD = range(4)
 # Rows of the memory that passes from piece to piece. The first three start at y0, the others at zero.
 # LAST_MEAN, LAST_ERROR and LAST_REST are those of the last node; TOTALS holds single numbers.
 LOWEST, HIGHEST, LAST_MEAN, LAST_ERROR, LAST_REST, LAST_SPREAD, CENTRE, DEVIATION, TOTALS = range(9)
-ELAPSED, STEPS, MEAN_SQUARE, LAST_LAG, TOTAL_COUNT = range(5)
+ELAPSED, STEPS, MEAN_SQUARE, LAST_LAG, PEAK_SQUARE, OVERLOOKED, TOTAL_COUNT = range(7)
 REACH, AVERAGE, MEMORY_ROWS = range(9, 12)  # scratch
 
 

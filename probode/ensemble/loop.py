@@ -12,7 +12,7 @@ from probode.arrays import Floats, Indices, Record
 from probode.calibration.bars import add_spread, evaluate_bars
 from probode.calibration.calibrator import explicit_parts
 from probode.calibration.error_equation import RESOLVED_BELOW, REST, integrate_error
-from probode.calibration.path import LAST_MEAN, Grid
+from probode.calibration.path import LAST_MEAN, OVERLOOKED, TOTALS, Grid
 from probode.compilation import compiled, entry_point
 from probode.curve import evaluate_curve
 from probode.field.evaluation import Field, Jacobian
@@ -26,7 +26,7 @@ from probode.filter.window import final_steps, hand_over
 from probode.linalg import Banded, copy
 from probode.stepping.control import FULL, JUMP, REACHED, RUNNING, SWITCH, Control, error_scale
 from probode.stepping.course import largest_restart, restart_control
-from probode.stepping.driver import CHATTER
+from probode.stepping.driver import CHATTER, LONG_STEP
 
 # Merged into the caller, so that the entry points which they call are optimised only once more.
 _merged: Any = numba.njit(inline="always")
@@ -108,7 +108,8 @@ def _solve_member(w: Workspace, inputs: Floats, t_eval: Floats, y: Floats, std: 
         copy(f.grid.t[:nodes], f.window.t)
         copy(f.grid.units[:nodes], f.window.units)
         hand_over(f.model.settings, clock.status, f.window, f.scratch, f.grid.states[:nodes])
-        if not _calibrate(w, f, nodes, steps):
+        long_step = LONG_STEP * abs(clock.stop - clock.origin)
+        if not _calibrate(w, f, nodes, steps) or w.memory[TOTALS, OVERLOOKED] > long_step:
             return GAVE_UP
         taken = _write(w, f, nodes, t_eval, taken, y, std)
     return clock.steps

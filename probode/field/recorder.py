@@ -68,9 +68,10 @@ class Recorder:
             self._rows += (first, operation + self.flag, left, right)
             self.size = first + 1
             return first
+        left, right = np.asarray(left), np.asarray(right)
+        if left.size == right.size == 1:  # as for a scalar equation; a row costs less than a block
+            return np.array(self.emit(operation, left.item(), right.item()), ndmin=max(left.ndim, right.ndim))
         both = np.broadcast(left, right)
-        if both.size == 1:  # as for a scalar equation; a row costs less than a block
-            return np.array(self.emit(operation, *map(int, next(both))), ndmin=both.ndim)
         if first + both.size > MAX_SLOTS:
             self.refuse(f"it computes over {MAX_SLOTS} values")
         block = np.empty((*both.shape, 4), np.uint32)
@@ -93,7 +94,7 @@ class Recorder:
             self.decisions.append(True)
         return self.decisions[len(self.conditions) - 1]
 
-    def finish(self, inputs: int) -> tuple[Indices, Floats]:
+    def finish(self) -> tuple[Indices, Floats]:
         """The tape's code, and the values of its slots with the constants filled in."""
         code, values = np.zeros((self.size, 4), np.uint32), np.zeros(self.size)
         for first, block in self._blocks:

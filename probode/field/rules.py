@@ -10,7 +10,7 @@ import numpy as np
 
 from probode.field import tape
 from probode.field.recorder import Recorder
-from probode.field.symbols import Symbol, condition, is_boolean, slots_of, symbol
+from probode.field.symbols import SEQUENCES, Symbol, condition, is_boolean, slots_of, symbol
 
 RULES = Symbol.rules
 _NUMBERS: Any = (int, float, np.integer, np.floating)
@@ -21,8 +21,9 @@ def recorder_in(values: Any) -> Recorder | None:
     for value in values:
         if isinstance(value, Symbol):
             return value.recorder
-        nested = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object)
-        if nested and (found := recorder_in(value.flat if isinstance(value, np.ndarray) else value)):
+        if isinstance(value, SEQUENCES) and (found := recorder_in(value)):
+            return found
+        if isinstance(value, np.ndarray) and value.dtype.kind == "O" and (found := recorder_in(value.flat)):
             return found
     return None
 

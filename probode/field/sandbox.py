@@ -40,6 +40,7 @@ _LIBRARIES = {"numpy", "scipy", "numba", "torch", "pandas", "jax", "probode", *s
 _OUTSIDE = {"random", "time", "os", "_io", "logging", "warnings", "threading", "_thread", "queue", "tqdm"}
 _REPLACED_BUILTINS = ("float", "min", "max", "print", "open", "isinstance", "type")
 _PLAIN = {float, int, bool, str, type(None), np.float64}
+_CONTAINERS = (tuple, list, set, dict, deque)
 _MAX_ADMITTED = 10_000  # entries of a container; a longer one is taken for data
 _KEEPS_STATE = "it keeps state between calls"
 
@@ -104,7 +105,7 @@ class Sandbox:
             return self._copy_array(value)
         if value is float or value is np.float64:
             return Float()
-        if isinstance(value, tuple | list | set | dict | deque):
+        if isinstance(value, _CONTAINERS):
             return self._copy_container(value)
         if outside := _outside_source(value):
             self.recorder.refuse(f"it uses {outside}, which must run at every call")

@@ -67,35 +67,47 @@ def no_jacobian() -> tuple[Jacobian, Banded]:
     return full_pattern(0).jacobian(), full_pattern(0).matrix(float)
 
 
-def banded_pattern(*matrices: Any) -> Pattern:
-    """The diagonal and the nonzeros of `matrices`, in the better of two orderings."""
-    from scipy import sparse
-    from scipy.sparse.csgraph import reverse_cuthill_mckee
+def banded_pattern(n: int, *entries: Indices) -> Pattern:
+    """The diagonal and `entries`, each numbered n row + column, in the better of two orderings."""
+    place = np.arange(n)
+    rows, columns = np.divmod(_distinct(np.concatenate([place * (n + 1), *entries])), n)
+    if n * np.ptp(rows - columns) > 2 * len(rows):  # most of the band is empty
+        from scipy.sparse import csr_array
+        from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    n = matrices[0].shape[0]
-    union = sum((sparse.csr_array(matrix) != 0 for matrix in matrices), sparse.eye_array(n, dtype=bool))
-    rows, columns = union.nonzero()
-    places = np.arange(n), np.argsort(reverse_cuthill_mckee(sparse.csr_array(union)))
-    return Pattern(rows, columns, min(places, key=lambda place: np.ptp(place[rows] - place[columns])))
+        graph = csr_array((np.ones(len(rows), bool), columns, rows.searchsorted(np.arange(n + 1))), (n, n))
+        reordered = np.argsort(reverse_cuthill_mckee(graph))
+        place = min(place, reordered, key=lambda place: np.ptp(place[rows] - place[columns]))
+    return Pattern(rows, columns, place)
 
 
-def traced_dependence(field: Field, inputs: int) -> Any:
-    """Which outputs depend smoothly on which inputs, as a sparse matrix."""
-    from scipy import sparse
+def nonzero_entries(matrix: Any) -> Indices:
+    """Of a dense or sparse matrix."""
+    return np.ravel_multi_index(matrix.nonzero(), matrix.shape)
 
-    operation, size = field.code[:, tape.OPERATION], len(field.code)
+
+def traced_dependence(field: Field) -> Indices:
+    """The entries at which an output depends smoothly on a component of y, by walking back along the tape."""
+    operation, n, size = field.code[:, tape.OPERATION], len(field.outputs), len(field.code)
     arithmetic = (operation >= tape.ADD) & (operation <= tape.DIVIDE)
-    left = np.flatnonzero(arithmetic | ((operation >= tape.SQRT) & (operation < tape.SLOPE_ONLY)))
-    right = np.flatnonzero(arithmetic | (operation == tape.GATE))
-    edges = np.append(left, right), np.append(field.code[left, tape.LEFT], field.code[right, tape.RIGHT])
-    graph = sparse.csr_array((np.ones(len(edges[0]), bool), edges), shape=(size, size))
-    frontier = sparse.eye_array(size, dtype=bool, format="csr")[field.outputs]
-    found = frontier[:, tape.STATE_SLOT : tape.STATE_SLOT + inputs]
-    while frontier.nnz:
-        frontier = frontier @ graph
-        found += frontier[:, tape.STATE_SLOT : tape.STATE_SLOT + inputs]
-        check_entries(frontier.nnz + found.nnz)
-    return found
+    smooth = (operation >= tape.SQRT) & (operation < tape.SLOPE_ONLY)
+    followed = np.column_stack([arithmetic | smooth, arithmetic | (operation == tape.GATE)])
+    operands = np.where(followed, field.code[:, tape.LEFT : tape.RIGHT + 1], tape.ZERO_SLOT)
+    rows, slots, found, count = np.arange(n), field.outputs.astype(np.intp), [], 0
+    while len(slots):
+        is_state = (slots >= tape.STATE_SLOT) & (slots < tape.STATE_SLOT + n)
+        found.append((n * rows + slots - tape.STATE_SLOT)[is_state])
+        sources = operands[slots]
+        rows, slots = np.divmod(_distinct((size * rows[:, None] + sources)[sources != tape.ZERO_SLOT]), size)
+        count += len(found[-1])
+        check_entries(count + len(slots))
+    return np.concatenate(found)
+
+
+def _distinct(numbers: Indices) -> Indices:
+    """`np.unique`, by a sort that gains from the order that is there already."""
+    numbers = np.sort(numbers, kind="stable")
+    return np.concatenate([numbers[:1], numbers[1:][numbers[1:] != numbers[:-1]]])
 
 
 def check_entries(count: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from probode.field import array_rules, rules
 from probode.field.recorder import Recorder
-from probode.field.symbols import Symbol, is_boolean, slots_of, symbol
+from probode.field.symbols import SEQUENCES, Symbol, is_boolean, slots_of, symbol
 
 # By the id of what they replace. They take the recorder first.
 STAND_INS: dict[int, Callable[..., Any]] = {}
@@ -79,10 +79,10 @@ def _stand_in(original: Any, symbolic: Callable[..., Any]) -> None:
 
 
 def _as_array(copy: bool, value: Any, dtype: Any = None) -> Any:
+    is_sequence = isinstance(value, SEQUENCES)
     if dtype is None:
-        entries = value if isinstance(value, list | tuple) else [value]
-        dtype = bool if all(map(is_boolean, entries)) else float
-    return rules.lift(value)[0].astype(dtype, copy)
+        dtype = bool if all(map(is_boolean, value if is_sequence else [value])) else float
+    return rules.lift(value)[0].astype(dtype, copy and not is_sequence)
 
 
 def _extreme(beats: np.ufunc, *values: Any) -> Any:

@@ -14,13 +14,14 @@ from probode.field.recorder import Recorder, Slots
 
 _MAX_OBJECTS = 2000  # beyond this, tracing an array entry by entry costs more than it saves
 
-_SCALARS = (float, int)
+_BOOL = np.dtype(bool)
+_SCALARS, SEQUENCES = (float, int), (list, tuple)
 
 
 def symbol(recorder: Recorder, slots: Slots) -> Any:
     if type(slots) is int:
         return Symbol(recorder, slots)
-    return SymbolArray(recorder, slots) if np.ndim(slots) else Symbol(recorder, int(slots))
+    return SymbolArray(recorder, slots) if slots.ndim else Symbol(recorder, int(slots))
 
 
 def condition(recorder: Recorder, slots: Slots) -> Any:
@@ -28,7 +29,7 @@ def condition(recorder: Recorder, slots: Slots) -> Any:
 
 
 def is_boolean(value: Any) -> bool:
-    return isinstance(value, bool) or getattr(value, "dtype", None) == np.bool_
+    return isinstance(value, bool) or getattr(value, "dtype", None) is _BOOL
 
 
 def slots_of(recorder: Recorder, value: Any) -> Slots:
@@ -39,7 +40,7 @@ def slots_of(recorder: Recorder, value: Any) -> Slots:
         return value.slots
     if isinstance(value, _SCALARS):
         return recorder.constant(float(value))
-    if isinstance(value, list | tuple):
+    if isinstance(value, SEQUENCES):
         return np.array([slots_of(recorder, entry) for entry in value], np.intp)
     array = np.asarray(value)
     if array.dtype == object and (array.ndim or isinstance(array.item(), Symbol)):

@@ -9,7 +9,7 @@ import math
 
 from probode.arrays import Floats, Indices
 from probode.compilation import compiled, entry_point, inlined, int64, span, uint64
-from probode.lanes import ADD, DIVIDE, MULTIPLY, SUBTRACT
+from probode.lanes import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
 from probode.vectors import arithmetic, elementwise
 
 OPERATION, LEFT, RIGHT, RUN = range(4)
@@ -19,8 +19,8 @@ GIVEN = 0  # an input or a constant; ADD, SUBTRACT, MULTIPLY and DIVIDE follow
 GATE = 5  # right if left else 0; keeps the NaN of a branch not taken out of every derivative
 # Piecewise constant. For LOCATE and FETCH, `right` starts a table whose first entry is its length.
 LESS, LESS_EQUAL, EQUAL, FLOOR, POWER_SIGN, LOCATE, FETCH = range(6, 13)
-# Smooth functions of `left`; `right` is the slot of their derivative.
-SQRT, EXP, LOG, SIN, COS, TAN, TANH, ARCSIN, ARCCOS, ARCTAN = range(13, 23)
+# Smooth functions of `left`, from SQRT on; `right` is the slot of their derivative.
+EXP, LOG, SIN, COS, TAN, TANH, ARCSIN, ARCCOS, ARCTAN = range(SQRT + 1, 23)
 EXPM1, LOG1P, SINH, COSH, ARCSINH, ERF = range(23, 29)
 SLOPE_ONLY = 32  # added to the operations that only derivatives need
 
@@ -48,12 +48,13 @@ def assemble(code: Indices, rows: Indices) -> None:
 
 @compiled
 def _straight_length(code: Indices, first: int) -> int:
-    if not ADD <= code[first, OPERATION] <= DIVIDE or first + 1 == len(code):
+    operation = code[first, OPERATION]
+    if not (ADD <= operation <= DIVIDE or operation == SQRT) or first + 1 == len(code):
         return 0
     a, b = int64(code[first, LEFT]), int64(code[first, RIGHT])
     a_step, b_step = code[first + 1, LEFT] > a, code[first + 1, RIGHT] > b
     for slot in range(first, len(code)):
-        same = code[slot, OPERATION] == code[first, OPERATION]
+        same = code[slot, OPERATION] == operation
         if not (same and code[slot, LEFT] == a and code[slot, RIGHT] == b and max(a, b) < first):
             return slot - first
         a, b = a + a_step, b + b_step
@@ -72,7 +73,7 @@ def run_values(code: Indices, values: Floats, slopes: bool) -> None:
         if run >= _STRAIGHT:
             a, b, following = int64(code[slot, LEFT]), int64(code[slot, RIGHT]), slot + uint64(1)
             left = values, a, code[following, LEFT] - a
-            right = values, b, code[following, RIGHT] - b
+            right = left if operation == SQRT else (values, b, code[following, RIGHT] - b)
             elementwise(operation, values, int64(slot), left, right, run - _STRAIGHT)
         elif operation == MULTIPLY:  # a constant operation takes the choice out of the loop
             _run_arithmetic(MULTIPLY, code, values, slot, stop)
@@ -83,8 +84,7 @@ def run_values(code: Indices, values: Floats, slopes: bool) -> None:
         elif operation == DIVIDE:
             _run_arithmetic(DIVIDE, code, values, slot, stop)
         elif operation == SQRT:
-            for i in range(slot, stop):
-                values[i] = math.sqrt(values[code[i, LEFT]])
+            _run_arithmetic(SQRT, code, values, slot, stop)
         elif GIVEN < operation < SLOPE_ONLY:
             for i in range(slot, stop):
                 values[i] = _apply(operation, values, code[i, LEFT], code[i, RIGHT])

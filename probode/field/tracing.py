@@ -71,7 +71,7 @@ def _record(sandbox: Sandbox, call: Convention, fun: Any, args: tuple[Any, ...],
         recorder.refuse(recorder.refusal or f"on symbols it raised {type(cause).__name__}: {cause}")
     if recorder.refusal or outputs is None:  # a refusal may be swallowed by a bare `except`
         raise Untraceable(recorder.refusal or "on symbols it always raises an exception")
-    code, values = recorder.finish(inputs)
+    code, values = recorder.finish()
     sandbox.check_buffers(code)
     return Trace(code, values, outputs.astype(np.uint32), recorder.has_switches, has_guards)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from probode.arrays import EPSILON, Floats, as_numbers, fields_of, record
+from probode.arrays import EPSILON, Floats, Indices, as_numbers, fields_of, record
 from probode.field import sparsity
 from probode.field.evaluation import FIELD_STATE, Field, Jacobian, evaluate_points
 from probode.field.recorder import Untraceable
-from probode.field.tape import STATE_SLOT, TIME_SLOT
+from probode.field.tape import LEFT, RIGHT, STATE_SLOT, TIME_SLOT
 from probode.field.tracing import Convention, trace
 
 MAX_DEGREE = 9
@@ -54,7 +54,7 @@ class VectorField:
             self.distrust(reason)
 
     def __call__(self, t: float, y: Floats) -> Floats:
-        return self.at(np.array([t]), y[None])[0]
+        return self.at(np.array([t], float), y[None])[0]
 
     def at(self, times: Floats, states: Floats) -> Floats:
         """Values at `times` (n,) and `states` (n, d), shape (n, size)."""
@@ -67,6 +67,10 @@ class VectorField:
         steps = 1e-5 * abs(y) + 1e-2 * scale
         values = self.at(np.full(2 * len(y) + 1, t), y + np.vstack([0 * y, np.diag(steps), -np.diag(steps)]))
         return values[0], (values[1 : len(y) + 1] - values[len(y) + 1 :]).T / (2 * steps)
+
+    def may_pulse(self) -> bool:
+        """Whether the trace has branches, and reads t."""
+        return self.has_switches and TIME_SLOT in self.compiled.code[:, LEFT : RIGHT + 1]
 
     def call_user(self, t: float, y: Floats) -> Floats:
         return self._checked(self._call(self._fun, self._args, t, y.copy()))
@@ -91,7 +95,9 @@ class VectorField:
             miss = abs(traced - actual) - 1e-12 * abs(actual)
             if not (miss <= 0).all():  # allow for cancellation, and for NaN on both sides
                 nudges = 1 + 1e-11 * np.sin(np.outer([1, 2, 3], np.arange(1, len(y) + 1) ** 2))
-                miss -= abs(self.at(np.full(3, t * (1 + 1e-12)), y * nudges) - traced).max(axis=0)
+                miss -= abs(self.at(np.full(3, t + 1e-12 * (abs(t) or 1e-2)), y * nudges) - traced).max(
+                    axis=0
+                )
                 miss[~np.isfinite(traced) & ~np.isfinite(actual)] = 0
         return None if (miss <= 0).all() else f"its trace gives other values than it does, at t = {t:g}"
 
@@ -169,38 +175,33 @@ class Linearizer:
 
     def prepare(self, t: float, y: Floats) -> tuple[sparsity.Pattern, Jacobian]:
         if self.pattern is None:
-            masses = () if self.mass is None else (self.mass,)
-            small = len(y) <= sparsity.DENSE_SIZE
-            self.pattern = (
-                sparsity.full_pattern(len(y))
-                if small
-                else sparsity.banded_pattern(self._dependence(t, y), *masses)
-            )
+            if len(y) <= sparsity.DENSE_SIZE:
+                self.pattern = sparsity.full_pattern(len(y))
+            else:
+                masses = () if self.mass is None else (sparsity.nonzero_entries(self.mass),)
+                self.pattern = sparsity.banded_pattern(len(y), self._dependence(t, y), *masses)
             self._jacobian = self.pattern.jacobian(self.mass)
             if self.jac is not None and self.field.reason is not None:
                 self._call_jac_from_the_loop(self.jac, self.pattern)
         return self.pattern, self._jacobian
 
-    def _dependence(self, t: float, y: Floats) -> Any:
-        from scipy import sparse
-
+    def _dependence(self, t: float, y: Floats) -> Indices:
         if self.field.reason is None:
-            return sparsity.traced_dependence(self.field.compiled, len(y))
+            return sparsity.traced_dependence(self.field.compiled)
         if self.jac_sparsity is not None:
-            return self.jac_sparsity
+            return sparsity.nonzero_entries(self.jac_sparsity)
         # Away from y, since zeros and equal entries there hide terms. The signs are kept.
         size = abs(y) + 1e-3 * (abs(y).max() or 1.0) * (y == 0)
         point = y + 1e-3 * np.copysign(size, y) * np.sin(np.arange(1.0, len(y) + 1) ** 2) ** 2
         if self.jac is not None:
-            return self.jac(t, point)
+            return sparsity.nonzero_entries(self.jac(t, point))
         f, columns, count = self.field(t, point), [], 0
         for j in range(len(y)):
             moved = point.copy()
             moved[j] += 1e-3 * math.copysign(size[j], y[j])
-            columns.append(np.flatnonzero(self.field(t, moved) != f))
+            columns.append(len(y) * np.flatnonzero(self.field(t, moved) != f) + j)
             sparsity.check_entries(count := count + len(columns[-1]))
-        ends = np.cumsum([0, *map(len, columns)])
-        return sparse.csc_array((np.ones(count), np.concatenate(columns), ends), shape=(len(y), len(y)))
+        return np.concatenate(columns)
 
     def _call_jac_from_the_loop(self, jac: Callable[[float, Floats], Any], pattern: sparsity.Pattern) -> None:
         slots, entries, n = self.field.compiled.values[0], self._jacobian.entries, self.field.inputs

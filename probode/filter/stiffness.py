@@ -20,7 +20,7 @@ from probode.linalg import weighted_norm
 from probode.stepping import control as stepping
 from probode.stepping.control import RTOL, Control
 
-_WORTH = 250  # steps that must lie ahead, since a switch costs as much as a hundred small ones
+_WORTH = 600  # steps that must lie ahead; over fewer, the restart and the dearer steps of EK1 seldom pay
 
 
 @compiled

@@ -11,6 +11,7 @@ from probode.filter.plan import Plan
 from probode.filter.smoother import Scratch, smooth
 from probode.filter.state import SETTINGS, WORK_ROWS, Model, Window
 from probode.priors import wiener_step
+from probode.recycling import aligned
 from probode.stepping.control import EVENT, FULL
 
 WINDOW_BYTES = 2**22  # small enough to stay in cache, and to be kept for the next solve
@@ -31,13 +32,13 @@ def allocate(plan: Plan, size: int, invariants: int, noisy: bool, room: int) -> 
     rows, columns = p + states, 2 * states + (p if invariants or noisy else 0)
     shapes = (), (), (terms * d,), (d + invariants,), (blocks, rows, columns + 1)
     nodes = min(max(room // (8 * sum(map(math.prod, shapes))), _OVERLAP + 8), _MOST_NODES)
-    window = Window(*(np.empty((nodes, *s)) for s in (*shapes, (blocks, p, (r + 1) * b + 1), (blocks, b))))
+    window = Window(*(aligned(nodes, *s) for s in (*shapes, (blocks, p, (r + 1) * b + 1), (blocks, b))))
     prior = np.concatenate([wiener_step(plan.order), np.zeros((1, terms, terms))])
     return Arrays(
-        Model(record(SETTINGS), prior, np.zeros((WORK_ROWS, size)), np.zeros(d + invariants)),
+        Model(record(SETTINGS), prior, aligned(WORK_ROWS, size), np.zeros(d + invariants)),
         window,
         Scratch(
-            np.empty((2, (terms + 1) * d + invariants)), np.empty((states, rows)), np.empty((rows, columns))
+            aligned(2, (terms + 1) * d + invariants), np.empty((states, rows)), np.empty((rows, columns))
         ),
     )
 

@@ -18,11 +18,12 @@ MOST_STEPS = 100_000_000
 MOST_STORED_BYTES = 4e9
 _BYTES_PER_COMPONENT = 128  # of a stored step
 _FEWEST_STEPS = 10  # longer steps could pass over all that happens
+_FEWEST_WITH_SWITCHES = 100  # where f reads t and branches, as it does to make a pulse
 _NO_TIMES, _NO_EVENTS = np.zeros(0), np.zeros((4, 0))
 
 
 class Course:
-    """Attributes: `control` and `watched_field` go to compiled code; `clock` has the fields of the one in `control`."""
+    """Attributes: `control` and `watched_field` go to compiled code; `clock` is the one in `control`."""
 
     def __init__(
         self, problem: InitialValueProblem, events: Events | None, keep: bool, calibrated: bool
@@ -36,12 +37,13 @@ class Course:
                 f"`step` = {step:g} needs {span / step:.3g} steps, over the limit of {self.budget}; "
                 "pass `t_eval` to keep less, or raise `step_budget`"
             )
+        fewest = _FEWEST_WITH_SWITCHES if problem.field.may_pulse() else _FEWEST_STEPS
         self.control = Control(
             record(
                 control.CLOCK,
                 t=problem.t0,
                 direction=problem.direction,
-                max_step=min(problem.max_step, max(span / _FEWEST_STEPS, problem.first_step or 0)),
+                max_step=min(problem.max_step, max(span / fewest, problem.first_step or 0)),
                 origin=problem.t0,
                 spacing=problem.direction * step if isinstance(step, float) else 0,
                 budget=self.budget,

@@ -22,6 +22,7 @@ TERMINATED = 1, "A termination event occurred."
 PACE_STEPS = 100_000  # steps over which the pace of a solve is judged
 _CHECKPOINTS = 32
 _HORIZON = 1e150  # where an infinite span ends, before the steps overflow
+LONG_STEP = 1e-3  # as a share of the span
 CHATTER = 10  # jumps in quick succession that turn the search for them off for a while
 
 
@@ -44,6 +45,10 @@ class Stepper(Protocol):
 
 class Ended(Exception):
     """Carries the status and message with which a solve ends."""
+
+
+class Overlooked(Exception):
+    """A long step has passed over something, such as a pulse. Carries a `max_step` that should not."""
 
 
 class Driver:
@@ -111,6 +116,8 @@ class Driver:
         if piece.curve is not None and self.course.calibrated:
             self._calibrator = self._calibrator or Calibrator(self.problem)
             piece.bars = self._calibrator(piece)
+            if (h := self._calibrator.overlooked) and piece.mean is piece.curve:
+                self._consider_repeating(h)
         occurrence = self.events.scan(piece) if self.events else None
         if occurrence:
             before = self.problem.direction * piece.t < self.problem.direction * occurrence.t
@@ -134,6 +141,12 @@ class Driver:
             self._handle(piece, occurrence)
         return occurrence is not None
 
+    def _consider_repeating(self, h: float) -> None:
+        """Across a short step, such as one over a jump, the error may leap for good reasons."""
+        problem = self.problem
+        if not (problem.fixed or self._opaque_resets) and h > LONG_STEP * abs(problem.t_end - problem.t0):
+            raise Overlooked(h / 8)
+
     def _handle(self, piece: Piece, occurrence: Occurrence) -> None:
         events, t = self.events, occurrence.t
         assert events is not None
@@ -155,7 +168,9 @@ class Driver:
         problem, layout, before = self.problem, self.problem.layout, self.y
 
         def apply(t: float, y: Floats) -> Floats:
-            state = check_state(np.ravel(layout.call(reset, problem.args, t, y.copy())), "reset(t, y)")
+            if (state := layout.call(reset, problem.args, t, y.copy())) is None:
+                raise TypeError("`reset` returned None; it must return the state to go on from")
+            state = check_state(np.ravel(state), "reset(t, y)")
             if (state := layout.to_solver(state)).shape != y.shape or state.dtype != float:
                 raise ValueError("`reset` must return a state of the shape and kind of `y0`")
             return state

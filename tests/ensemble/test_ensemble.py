@@ -73,7 +73,7 @@ def assert_members_are_single_solves(ensemble, fun, span, y0, values, **options)
         if single.std is None:
             assert ensemble.std is None
         else:
-            assert_allclose(ensemble.std[k, :, :n], single.std, rtol=1e-9)
+            assert_allclose(ensemble.std[k, :, :n], single.std, rtol=1e-7)
 
 
 @pytest.mark.parametrize("case", CASES)

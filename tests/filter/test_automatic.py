@@ -167,7 +167,7 @@ def test_memory_does_not_grow_with_the_steps():
         solve_ivp(lambda t, y: [y[1], -y[0]], (0, end), [1, 0], t_eval=[end])
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
-    assert peak(30_000)[0] < 1.2 * peak(1000)[0]
+    assert peak(100_000)[0] < 8e6  # its 350,000 steps would take 80 MB
 
 
 @pytest.mark.parametrize("linearization", ["EK0", "EK1"])
