@@ -34,8 +34,8 @@ def spell_out(function: Callable[..., Any]) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         def unpack(kind: Any, value: Any) -> Any:
-            if isinstance(kind, types.BaseTuple):
-                return list(map(unpack, kind, cgutils.unpack_tuple(builder, value)))
+            if hasattr(kind, "types"):
+                return list(map(unpack, kind.types, cgutils.unpack_tuple(builder, value)))
             if isinstance(kind, types.Array):
                 return context.make_array(kind)(context, builder, value).data
             is_index = isinstance(kind, types.Integer)
@@ -101,7 +101,8 @@ class _Writer:
         writers = {ADD: builder.fadd, SUBTRACT: builder.fsub, MULTIPLY: builder.fmul, DIVIDE: builder.fdiv}
         writers[SQRT] = lambda a, b: self._call("llvm.sqrt.v8f64", _VECTOR, a)
 
-        def operand(data: Any, start: Any, stride: Any, c: Any, mask: Any) -> Any:
+        def operand(strided: Any, c: Any, mask: Any) -> Any:
+            data, start, stride = strided
             moves, first = self._splat(builder.trunc(stride, ir.IntType(1))), self._at(data, start)
             at = self._at(first, builder.mul(c, stride))
             return self._load(at, builder.and_(mask, moves), self._splat(builder.load(first)))
@@ -109,7 +110,7 @@ class _Writer:
         for code, write in writers.items():
             with builder.if_then(builder.icmp_signed("==", operation, _INDEX(code))):  # noqa: SIM117
                 with self._chunks(n) as (c, mask):
-                    self._store(write(operand(*a, c, mask), operand(*b, c, mask)), self._at(x, i, c), mask)
+                    self._store(write(operand(a, c, mask), operand(b, c, mask)), self._at(x, i, c), mask)
 
     def _dots(self, rows: list[Any], y: Any, n: Any) -> list[Any]:
         totals, start = [self._variable(_ZERO) for _ in rows], ir.DoubleType()(0.0)

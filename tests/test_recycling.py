@@ -23,4 +23,5 @@ def test_a_loan_passes_on_only_when_it_has_gone():
 
 
 def test_large_loans_are_not_kept():
-    assert weakref.ref(recycling.Loan(np.empty, 2**21).arrays)() is None
+    arrays = weakref.ref(recycling.Loan(np.empty, 2**21).arrays)
+    assert arrays() is None
