@@ -65,8 +65,7 @@ def hermite_basis(terms: int, derivative: int) -> Floats:
 def hermite_weights(terms: int, derivative: int, x: Floats) -> Floats:
     """The basis functions at fractions `x` of an interval, shape (len(x), 2 terms)."""
     basis = hermite_basis(terms, derivative)
-    j = np.arange(len(basis))
-    return (x[:, None] ** j * (1 - x[:, None]) ** j[::-1]) @ basis
+    return (np.vander(x, len(basis), increasing=True) * np.vander(1 - x, len(basis))) @ basis
 
 
 def lagrange_integrals(nodes: np.ndarray, ends: np.ndarray) -> np.ndarray:

@@ -32,12 +32,16 @@ from probode.inputs import InitialValueProblem
 from probode.linalg import Banded
 from probode.posterior import Piece
 
+_NO_ROOM = np.empty((0, 4, 0))
 _PROJECTION_STEPS = 8
 _FEWEST_PARTS, _MOST_PARTS = 4, 256  # into which a fixed step that is too large is cut
 
 
 class Calibrator:
-    def __init__(self, problem: InitialValueProblem) -> None:
+    """Unless the bars are to be kept, those of each piece overwrite the last."""
+
+    def __init__(self, problem: InitialValueProblem, keep: bool) -> None:
+        self._keep, self._room = keep, _NO_ROOM
         self.problem, self._steps, d = problem, 0, len(problem.y0)
         self.memory, self.work = np.zeros((MEMORY_ROWS, max(d, TOTAL_COUNT))), np.zeros((WORK_ROWS, d))
         self.memory[: LAST_MEAN + 1, :d] = problem.y0
@@ -77,7 +81,9 @@ class Calibrator:
     def _estimate(self, curve: Hermite, implicit: bool, piece: Piece) -> tuple[Floats, bool]:
         """The error path along `curve`, and whether it is a visible part of the solution."""
         problem, (nodes, terms, d), rest = self.problem, curve.states.shape, self.work[REST]
-        path, states, lags = recycling.empty(nodes, 4, d), curve.states.reshape(nodes, -1), np.empty(nodes)
+        if self._keep or len(self._room) < nodes:
+            self._room = recycling.empty(nodes, 4, d)
+        path, states, lags = self._room[:nodes], curve.states.reshape(nodes, -1), np.empty(nodes)
         weights = stage_weights(terms, False, explicit_parts(self._steps, problem.accuracy))
         grid = Grid(curve.t, curve.units, states, problem.tolerance, lags, weights, np.empty((6, 2 * terms)))
         if problem.invariants is None:

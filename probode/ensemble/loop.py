@@ -45,9 +45,13 @@ class Filter(NamedTuple):
     window: Window
     scratch: Scratch
     series: Floats
-    grid: Grid  # with room for a window's nodes, and the weights of the implicit rule
+    # The error equation's
     explicit_weights: tuple[Floats, ...]  # by the number of parts
+    implicit_weights: Floats
+    stage_work: Floats
     path: Floats
+    lags: Floats
+    # The curve's
     basis: Floats
     curve_work: Floats
 
@@ -105,9 +109,7 @@ def _solve_member(w: Workspace, inputs: Floats, t_eval: Floats, y: Floats, std: 
             return GAVE_UP
         nodes = final_steps(settings.count, clock.status) + 1
         steps += nodes - 1
-        copy(f.grid.t[:nodes], f.window.t)
-        copy(f.grid.units[:nodes], f.window.units)
-        hand_over(f.model.settings, clock.status, f.window, f.scratch, f.grid.states[:nodes])
+        hand_over(f.model, f.window, f.scratch, nodes - 1)
         long_step = LONG_STEP * abs(clock.stop - clock.origin)
         if not _calibrate(w, f, nodes, steps) or w.memory[TOTALS, OVERLOOKED] > long_step:
             return GAVE_UP
@@ -157,11 +159,12 @@ def _start(w: Workspace, f: Filter, switches: int) -> bool:
 @_merged
 def _calibrate(w: Workspace, f: Filter, nodes: int, steps: int) -> bool:
     """The error path of the first `nodes` smoothed means. False if a Jacobian is missing."""
-    settings, g, path = f.model.settings[0], f.grid, f.path[:nodes]
+    settings, path = f.model.settings[0], f.path[:nodes]
+    t, units, means = f.window.t[:nodes], f.window.units[:nodes], f.window.means[:nodes]
     implicit = settings.peak_stiffness > RESOLVED_BELOW and settings.linearization != EK0
     while True:
-        weights = g.weights if implicit else f.explicit_weights[explicit_parts(steps, w.accuracy) - 1]
-        grid = Grid(g.t[:nodes], g.units[:nodes], g.states[:nodes], g.tolerance, g.lags, weights, g.scratch)
+        weights = f.implicit_weights if implicit else f.explicit_weights[explicit_parts(steps, w.accuracy) - 1]
+        grid = Grid(t, units, means, w.control.tolerance, f.lags, weights, f.stage_work)
         jacobian = w.jacobian if implicit else w.no_jacobian
         if integrate_error(w.field, jacobian, w.real, w.pair, grid, w.memory, path, w.work) or implicit:
             add_spread(grid, w.work[REST], implicit, False, w.memory, path)
@@ -174,7 +177,7 @@ def _calibrate(w: Workspace, f: Filter, nodes: int, steps: int) -> bool:
 @_merged
 def _write(w: Workspace, f: Filter, nodes: int, t_eval: Floats, taken: int, y: Floats, std: Floats) -> int:
     """Write the outputs from number `taken` on that the nodes cover, and return the next one's number."""
-    t, direction, means, stds = f.grid.t[:nodes], w.control.clock[0].direction, w.outputs[0], w.outputs[1]
+    t, direction, means, stds = f.window.t[:nodes], w.control.clock[0].direction, w.outputs[0], w.outputs[1]
     while True:
         end = taken
         while end < min(len(t_eval), taken + len(means)) and direction * t_eval[end] <= direction * t[-1]:
@@ -182,7 +185,7 @@ def _write(w: Workspace, f: Filter, nodes: int, t_eval: Floats, taken: int, y: F
         if end == taken:
             return taken
         times = t_eval[taken:end]
-        evaluate_curve(t, f.grid.units, f.grid.states, f.basis, 0, times, means, f.curve_work)
+        evaluate_curve(t, f.window.units, f.window.means, f.basis, 0, times, means, f.curve_work)
         evaluate_bars(t, f.path, 0, times, w.bar_parts, stds)
         for i in range(len(y)):
             for k in range(end - taken):

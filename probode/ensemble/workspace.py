@@ -10,7 +10,6 @@ import numpy as np
 from probode.arrays import Floats, Indices
 from probode.calibration.calibrator import Calibrator, explicit_parts
 from probode.calibration.error_equation import stage_weights
-from probode.calibration.path import Grid
 from probode.curve import hermite_basis
 from probode.ensemble.loop import Filter, Workspace, solve_members
 from probode.field.sparsity import full_pattern, no_jacobian
@@ -58,7 +57,7 @@ def draft(options: GPFilter, problem: InitialValueProblem, most_nodes: int = sys
     course.clock.stop = problem.t_end
     course.clock.budget = problem.step_budget or PACE_STEPS  # then the driver would look for a stall
     fresh_clock, first_unit = course.control.clock.copy(), course.largest_first_step()
-    stepper, calibrator = FilterStepper(options, problem, course), Calibrator(problem)
+    stepper, calibrator = FilterStepper(options, problem, course), Calibrator(problem, keep=False)
     first = second = _started(stepper, most_nodes)
     pattern, jacobian = full_pattern(0), no_jacobian()[0]
     if d <= _PREPARED_UP_TO or stepper.plan.linearization != EK0:
@@ -97,8 +96,6 @@ def _started(stepper: FilterStepper, most_nodes: int) -> Filter:
     nodes = min(len(window.t), most_nodes)
     most_parts = explicit_parts(sys.maxsize, problem.accuracy)
     blank: Any = Blank
-    curve, weights = (blank(nodes), blank(nodes), blank(nodes, terms * d)), stage_weights(terms, True, 1)
-    grid = Grid(*curve, problem.tolerance, blank(nodes), weights, blank(6, 2 * terms))
     return Filter(
         stepper.model.settings.copy(),
         clock.exponent,
@@ -108,9 +105,11 @@ def _started(stepper: FilterStepper, most_nodes: int) -> Filter:
         Window(*(blank(nodes, *array.shape[1:]) for array in window)),
         build(stepper.scratch, lambda array: Blank(*array.shape)),
         blank(terms + 1, d),
-        grid,
         tuple(stage_weights(terms, False, parts + 1) for parts in range(most_parts)),
+        stage_weights(terms, True, 1),
+        blank(6, 2 * terms),
         blank(nodes, 4, d),
+        blank(nodes),
         hermite_basis(terms, 0),
         blank(3, _OUTPUTS_AT_A_TIME, 2 * terms),
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from probode.arrays import Floats, Indices
 from probode.filter.drift import Drift
-from probode.filter.markov import MarkovProcess
+from probode.filter.markov import Filler, MarkovProcess
 from probode.filter.options import GPFilter
 from probode.filter.plan import Plan
 from probode.filter.state import Window
@@ -45,6 +45,9 @@ class DriftProcess(MarkovProcess):
             shape = len(at), plan.blocks, rows, -1
             factors[at] = np.concatenate([ends.reshape(shape), own.reshape(shape)], axis=-1)
         return factors
+
+    def _filler(self, n: Indices, x: Floats, h: Floats, draw: Callable[..., Floats]) -> Filler:
+        return lambda at, ends: self._inside(n[at[0]], x[at], ends, draw)
 
     def _inside(self, n: int, x: Floats, ends: Floats, draw: Callable[..., Floats]) -> Floats:
         """A path of the prior from zero, bent to meet the ends."""

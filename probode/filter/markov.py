@@ -25,6 +25,9 @@ from probode.priors import wiener_step
 _BATCH = 2**21  # numbers in the temporary arrays of one batch of times
 _BRIDGE_TERMS = 16  # of a series for samples between nodes, whose variances fall like j^(-2q - 2)
 
+# (the indices of some times within one step, samples at its two ends) -> samples (times, ode_order, B, b, k)
+Filler = Callable[[Indices, Floats], Floats]
+
 
 class _Steps(NamedTuple):
     t: Floats
@@ -137,36 +140,39 @@ class MarkovProcess:
         np.einsum("tiBjB->tijB", cov)[...] = scaled
         return cov.reshape(len(times), rows * len(variances), -1)
 
-    def _inside(self, n: int, x: Floats, ends: Floats, draw: Callable[..., Floats]) -> Floats:
-        """Samples at fractions `x` of step n, given those at its `ends`: (len(x), ode_order, B, b, k)."""
-        plan, h = self.plan, np.full_like(x, self._steps.units[n + 1])
-        derivatives = range(plan.ode_order)
-        weights = self._weights(np.full(len(x), n), x, h, derivatives)
-        values = np.tensordot(weights, ends.reshape(plan.blocks, -1, plan.coupled, ends.shape[2]), (2, 1))
-        if ((x != 0) & (x != 1)).any():
-            bridge = np.stack(
-                [_bridge_series(plan.order, k, x) / h[:, None] ** k for k in derivatives], axis=1
-            )
-            noise = draw(_BRIDGE_TERMS, plan.blocks, plan.coupled) * self._steps.spreads[n + 1, ..., None]
-            values += np.tensordot(bridge, noise, 1)
-        return values
+    def _filler(self, n: Indices, x: Floats, h: Floats, draw: Callable[..., Floats]) -> Filler:
+        """For times at fractions `x` of the steps `n`."""
+        plan, derivatives, between = self.plan, range(self.plan.ode_order), (x != 0) & (x != 1)
+        weights = self._weights(n, x, h, derivatives)
+        bridge = np.stack([_bridge_series(plan.order, k, x) / h[:, None] ** k for k in derivatives], axis=1)
+
+        def fill(at: Indices, ends: Floats) -> Floats:
+            ends = ends.reshape(plan.blocks, 2 * plan.order + 2, -1)
+            values = weights[at].reshape(-1, ends.shape[1]) @ ends
+            if between[at].any():
+                noise = draw(plan.blocks, _BRIDGE_TERMS, plan.coupled)
+                noise *= self._steps.spreads[n[at[0]] + 1, :, None, :, None]
+                values += bridge[at].reshape(-1, _BRIDGE_TERMS) @ noise.reshape(plan.blocks, _BRIDGE_TERMS, -1)
+            return values.swapaxes(0, 1).reshape(len(at), plan.ode_order, plan.blocks, plan.coupled, -1)
+
+        return fill
 
     def sample(self, times: Floats, size: int, rng: np.random.Generator) -> Floats:
         (lower, maps), plan = self._maps, self.plan
         blocks, states, sets = plan.blocks, lower.shape[2], self._scale.shape[2]
-        steps, x, _ = self._place(times)
+        steps, x, h = self._place(times)
         draw = lambda *shape: rng.standard_normal((*shape, size, sets)).reshape(*shape, size * sets)
         order = np.argsort(steps, kind="stable")
         groups = np.searchsorted(steps[order], np.arange(len(maps) + 1))
         paths = np.empty((len(times), plan.ode_order, blocks, plan.coupled, sets * size))
-        later = draw(blocks, states)
+        later, fill = draw(blocks, states), self._filler(steps, x, h, draw)
         for n in range(len(maps) - 1, int(steps.min()) - 1, -1):
             earlier = maps[n, ..., :states] @ later + maps[n, ..., states:] @ draw(
                 blocks, maps.shape[3] - states
             )
             if len(inside := order[groups[n] : groups[n + 1]]):
                 ends = np.concatenate([lower[n] @ earlier, lower[n + 1] @ later], axis=1)
-                paths[inside] = self._inside(n, x[inside], ends, draw)
+                paths[inside] = fill(inside, ends)
             later = earlier
         paths = paths.reshape(len(times), plan.ode_order, blocks, plan.coupled, size, sets)
         return self._in_order(paths.transpose(4, 0, 2, 1, 3, 5).reshape(size, len(times), blocks, -1, sets))
@@ -205,12 +211,13 @@ def _bridge_factor(order: int, derivative: int, x: Floats) -> Floats:
 
     It is the Peano kernel of Hermite interpolation at Gauss nodes on either side of x.
     """
-    terms, k = order + 1, np.arange(order + 1)
+    terms = order + 1
     nodes, weights = np.polynomial.legendre.leggauss(terms)
-    factorials = np.array([math.factorial(i) * math.factorial(order - i) for i in k])
+    factorials = np.array([math.factorial(i) * math.factorial(order - i) for i in range(terms)])
     basis = hermite_weights(terms, derivative, x).reshape(-1, 2, terms) / factorials
     lengths = np.stack([-x, 1 - x], axis=1)[..., None]
-    kernel = (basis * lengths ** (order - k)) @ ((nodes + 1) / 2) ** (order - k)[:, None]
+    powers = np.vander(lengths.ravel(), terms).reshape(basis.shape)
+    kernel = ((basis * powers).reshape(-1, terms) @ np.vander((nodes + 1) / 2, terms).T).reshape(basis.shape)
     return (kernel * np.sqrt(abs(lengths) * weights / 2)).reshape(len(x), -1)
 
 

@@ -30,7 +30,7 @@ def fill_settings(s: Any, options: GPFilter, problem: InitialValueProblem, plan:
     s.stable_below = min(0.9 * STABLE_BELOW[q + 1 - r], 0.3 if fixed else 2)
     s.last_stiffness = 0.0 if kind == EK0 else math.inf
     s.count = s.shift = s.stiffness = s.peak_stiffness = s.relaxed_below = s.evidence = s.patience = 0
-    s.transition_hook = s.observation_hook = 0
+    s.handed = s.transition_hook = s.observation_hook = 0
 
 
 def _diffusion(options: GPFilter, problem: InitialValueProblem, order: int) -> tuple[int, float]:

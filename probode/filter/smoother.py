@@ -17,15 +17,13 @@ class Scratch(NamedTuple):
 
 
 @compiled
-def smooth(window: Window, count: int, out: Floats, scratch: Scratch) -> None:
-    """The means of the first len(out) nodes, given `count` steps."""
+def smooth(window: Window, count: int, last: int, scratch: Scratch) -> None:
+    """Move the means up to node `last` to where all `count` steps put them."""
     whitened, matrix, vectors = scratch
     fill(whitened[0], 0.0)
     blocks, p = window.observations.shape[1:3]
     first = window.innovations.shape[1]
     sets = first // (blocks * p)
-    if len(out) > count:
-        copy(out[count], window.means[count])
     for n in range(count, 0, -1):
         later, earlier = whitened[(count - n) % 2], whitened[(count - n + 1) % 2]
         copy(later, window.innovations[n])
@@ -36,9 +34,8 @@ def smooth(window: Window, count: int, out: Floats, scratch: Scratch) -> None:
             else:
                 backward_map(array, observation, vectors, matrix)
                 multiply(earlier, first, matrix, later, 0, sets)
-        if n <= len(out):
-            copy(out[n - 1], window.means[n - 1])
-            _unwhiten(window.factors[n - 1], p, sets, earlier, matrix, out[n - 1])
+        if n - 1 <= last:
+            _unwhiten(window.factors[n - 1], p, sets, earlier, matrix, window.means[n - 1])
 
 
 @compiled

@@ -30,6 +30,7 @@ SETTINGS = np.dtype(
         ("observation_hook", np.int64),  # adds invariants and the user's noise to step `count`
         ("h", float),
         ("count", np.int64),  # steps in the window
+        ("handed", np.int64),  # how many of them have been handed over
         ("shift", float),  # that of the present LU factors; 0 asks for a new Jacobian
         ("stiffness", float),  # |h λ| of the fastest mode
         ("last_stiffness", float),
@@ -51,6 +52,7 @@ class Model(NamedTuple):
     prior: Floats  # (3, K, K): A; √Q over |h|^(q + 1/2); A with the change of unit
     work: Floats  # (WORK_ROWS, length of POINT)
     residual: Floats  # z, of the ODE and then the invariants
+    filtered: Floats  # the mean of node `handed`, while the window holds its smoothed one
 
 
 class Window(NamedTuple):

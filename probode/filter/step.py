@@ -37,6 +37,7 @@ from probode.filter.state import (
     Window,
 )
 from probode.filter.stiffness import contraction, distance, fastest_rate, track_stiffness
+from probode.filter.window import resume
 from probode.lanes import MULTIPLY
 from probode.linalg import Banded, copy, fill, multiply, solve, weighted_norm
 from probode.stepping import control as stepping
@@ -56,6 +57,8 @@ def advance(
 ) -> None:
     """Take steps until the window is full or the clock has something to report."""
     clock, s, work = control.clock[0], model.settings[0], model.work
+    if s.handed:
+        resume(model, window)
     while clock.status == stepping.RUNNING:
         d = work.shape[1] // s.ode_order
         checked = s.count % 16 == 15 and window.spreads[0].size == 1 and s.diffusion != CONSTANT

@@ -152,13 +152,13 @@ class FilterStepper:
         nodes = final_steps(self.settings.count, course.clock.status) + 1
         if nodes == 1:
             return None
-        t, units = window.t[:nodes].copy(), window.units[:nodes].copy()
-        filtered = None if self.options.smooth else self._curve(t, units, window.means[:nodes].copy())
+        t, units, means = window.t[:nodes], window.units[:nodes], window.means[:nodes]
         if course.keeps_pieces:
+            t, units = t.copy(), units.copy()
             self.process.extend(window, nodes - 1)
-        means = recycling.empty(nodes, window.means.shape[1])
-        hand_over(model.settings, course.clock.status, window, self.scratch, means)
-        curve = self._curve(t, units, means)
+        filtered = None if self.options.smooth else self._curve(t, units, means.copy())
+        hand_over(model, window, self.scratch, nodes - 1)
+        curve = self._curve(t, units, means.copy() if course.keeps_pieces else means)
         stiff = self.problem.mass is not None or self.settings.peak_stiffness > RESOLVED_BELOW
         shown = t[course.on_grid(t)] if self._ramped else t
         return Piece(shown, filtered or curve, self.process, curve, stiff and self.plan.linearization != EK0)

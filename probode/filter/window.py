@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probode.arrays import Floats, Record, record
+from probode.arrays import Floats, record
 from probode.compilation import compiled, entry_point, span, uint64
 from probode.filter.plan import Plan
 from probode.filter.smoother import Scratch, smooth
 from probode.filter.state import SETTINGS, WORK_ROWS, Model, Window
+from probode.linalg import copy
 from probode.priors import wiener_step
 from probode.recycling import aligned
-from probode.stepping.control import EVENT, FULL
+from probode.stepping.control import FULL
 
 WINDOW_BYTES = 2**22  # small enough to stay in cache, and to be kept for the next solve
 _MOST_NODES = 1024
@@ -35,7 +36,7 @@ def allocate(plan: Plan, size: int, invariants: int, noisy: bool, room: int) -> 
     window = Window(*(aligned(nodes, *s) for s in (*shapes, (blocks, p, (r + 1) * b + 1), (blocks, b))))
     prior = np.concatenate([wiener_step(plan.order), np.zeros((1, terms, terms))])
     return Arrays(
-        Model(record(SETTINGS), prior, aligned(WORK_ROWS, size), np.zeros(d + invariants)),
+        Model(record(SETTINGS), prior, aligned(WORK_ROWS, size), np.zeros(d + invariants), np.empty(terms * d)),
         window,
         Scratch(
             aligned(2, (terms + 1) * d + invariants), np.empty((states, rows)), np.empty((rows, columns))
@@ -50,19 +51,26 @@ def final_steps(count: int, status: int) -> int:
 
 
 @entry_point
-def hand_over(settings: Record, status: int, window: Window, scratch: Scratch, means: Floats) -> None:
-    """Smooth the first len(means) nodes. If the run goes on, the last of them becomes the window's first."""
-    count, done = settings[0].count, len(means) - 1
-    smooth(window, count, means, scratch)
-    if status in (FULL, EVENT):
-        settings[0].count = count - done
-        _slide(window.t, done, count)
-        _slide(window.units, done, count)
-        _slide(window.means, done, count)
-        _slide(window.innovations, done, count)
-        _slide(window.factors, done, count)
-        _slide(window.observations, done, count)
-        _slide(window.spreads, done, count)
+def hand_over(model: Model, window: Window, scratch: Scratch, done: int) -> None:
+    """Smooth the means up to node `done` in place. They last until the run goes on from that node."""
+    copy(model.filtered, window.means[done])
+    smooth(window, model.settings[0].count, done, scratch)
+    model.settings[0].handed = done
+
+
+@compiled
+def resume(model: Model, window: Window) -> None:
+    """Drop the steps that have been handed over."""
+    s = model.settings[0]
+    copy(window.means[s.handed], model.filtered)
+    _slide(window.t, s.handed, s.count)
+    _slide(window.units, s.handed, s.count)
+    _slide(window.means, s.handed, s.count)
+    _slide(window.innovations, s.handed, s.count)
+    _slide(window.factors, s.handed, s.count)
+    _slide(window.observations, s.handed, s.count)
+    _slide(window.spreads, s.handed, s.count)
+    s.count, s.handed = s.count - s.handed, 0
 
 
 @compiled

@@ -40,6 +40,7 @@ class Stepper(Protocol):
         """Step until the clock's status changes, and return the steps that are final.
 
         After FULL and EVENT it is called again; after any other status, `start` comes first.
+        Unless `Course.keeps_pieces`, either call may overwrite the last piece.
         """
 
 
@@ -114,7 +115,7 @@ class Driver:
     def _take(self, piece: Piece) -> bool:
         """Calibrate and record `piece`; say whether an event has reset the state."""
         if piece.curve is not None and self.course.calibrated:
-            self._calibrator = self._calibrator or Calibrator(self.problem)
+            self._calibrator = self._calibrator or Calibrator(self.problem, self.course.keeps_pieces)
             piece.bars = self._calibrator(piece)
             if (h := self._calibrator.overlooked) and piece.mean is piece.curve:
                 self._consider_repeating(h)
@@ -177,7 +178,7 @@ class Driver:
 
         self.y = apply(t, before)
         if self.course.calibrated:
-            calibrator = self._calibrator = self._calibrator or Calibrator(problem)
+            calibrator = self._calibrator = self._calibrator or Calibrator(problem, self.course.keeps_pieces)
             true = before - calibrator.error
             if reset in self._opaque_resets:  # a second call would repeat its side effects
                 change = problem.field(t, before) - problem.field(t, self.y) if problem.mass is None else 0

@@ -1,11 +1,12 @@
 """Find the roots of event functions along the posterior mean, each with the std of its time."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from probode.arrays import EPSILON, TINY, Floats
+from probode.arrays import EPSILON, TINY, Floats, Indices
 from probode.calibration.bars import ERRORS, SPREADS
 from probode.field.recorder import Untraceable
 from probode.field.tracing import trace
@@ -82,14 +83,16 @@ class Events:
             for root in self._roots(piece, event, times, values[:, event])
         ]
         self._values, self._at_start, self._just_reset = values[-1], False, None
+        counts, hits, ended = [len(found) for found in self.found], [], False
         for time, event in sorted(roots):
-            self.found[event].append(
-                occurrence := self._describe(piece, event, self.problem.direction * time)
-            )
-            if self.is_spent(event) or self.resets[event] is not None:
-                return occurrence
+            hits.append((event, self.problem.direction * time))
+            counts[event] += 1
+            if ended := counts[event] >= self.allowed[event] or self.resets[event] is not None:
+                break
+        for occurrence in self._describe(piece, *map(np.array, zip(*hits))) if hits else ():
+            self.found[occurrence.event].append(occurrence)
         self._arm()
-        return None
+        return occurrence if ended else None
 
     def _roots(self, piece: Piece, event: int, times: Floats, values: Floats) -> list[float]:
         from scipy.optimize import brentq
@@ -106,34 +109,44 @@ class Events:
             a, b = times[k], times[k + 1]
             # A function that stays at zero, as a truth value does, has its root where it gets there.
             past = -before[k] if after[k] == 0 and value(b - 1e-6 * (b - a)) == 0 else 0.0
-            signed = lambda t, past=past: value(t) or past
-            if before[k] != 0 and np.sign(signed(a)) != np.sign(signed(b)):
+            ends = {a: values[k], b: values[k + 1] or past}
+            signed = lambda t, past=past, ends=ends: ends[t] if t in ends else value(t) or past
+            if before[k] != 0:
                 a = brentq(signed, a, b, xtol=EPSILON * abs(b - a) + TINY, rtol=4 * EPSILON, disp=False)
             roots.append(a)
         return roots
 
-    def _describe(self, piece: Piece, event: int, t: float) -> Occurrence:
-        """The error of the event's time is that of its function's value, over the function's rate."""
-        at = np.array([t])
-        y, slope = piece.mean(at, 0)[0], piece.mean(at, 1)[0]
+    def _describe(self, piece: Piece, events: Indices, t: Floats) -> Iterator[Occurrence]:
+        y = piece.mean(t, 0)
         if piece.process is None:
-            return Occurrence(event, t, y, 0.0, math.nan)
-        if piece.bars is not None:
-            error, spread = piece.bars(at)[[ERRORS, SPREADS], 0]
+            delays, stds = np.zeros_like(t), np.full_like(t, math.nan)
         else:
-            error, spread = 0 * y, piece.process.std(at, 0)[0]
-        step = abs(np.diff(piece.t)).max()
-        signs = (-1.0) ** np.bitwise_count(np.arange(8)[:, None] & np.arange(len(y)))  # Hadamard's
-        moves = np.vstack([error, signs * spread])
-        reach = 1e-6 / ((abs(moves) / (abs(y) + step * abs(slope) + TINY)).max(axis=1) + 1e-30)
-        dt = max(1e-6 * step, 1e3 * EPSILON * abs(t))
-        moves, shifts = np.vstack([moves * reach[:, None], dt * slope]), np.append(0 * reach, dt)
-        ahead, behind = (self.field.at(t + sign * shifts, y + sign * moves)[:, event] for sign in (1, -1))
-        changes, rate = (ahead - behind)[:-1] / reach, (ahead - behind)[-1] / dt
+            all_delays = self._delays(piece, events, t, y)
+            delays = all_delays[0]
+            stds = np.hypot.reduce([delays, *all_delays[1:] / math.sqrt(8), EPSILON * t])
+        return map(Occurrence, events.tolist(), t.tolist(), y, delays.tolist(), stds.tolist())
+
+    def _delays(self, piece: Piece, events: Indices, t: Floats, y: Floats) -> Floats:
+        """How the error of y, and then eight draws of its spread, move the times: (9, len(t)).
+
+        The error of an event's time is that of its function's value, over the function's rate.
+        """
+        assert piece.process is not None
+        slope, step, d = piece.mean(t, 1), abs(np.diff(piece.t)).max(), y.shape[1]
+        error, spread = piece.bars(t)[[ERRORS, SPREADS]] if piece.bars else (0 * y, piece.process.std(t, 0))
+        signs = 1.0 - 2 * (np.bitwise_count(np.arange(8)[:, None, None] & np.arange(d)) % 2)  # Hadamard's
+        moves = np.concatenate([[error], signs * spread])
+        reach = 1e-6 / ((abs(moves) / (abs(y) + step * abs(slope) + TINY)).max(axis=2) + 1e-30)
+        dt = np.maximum(1e-6 * step, 1e3 * EPSILON * abs(t))
+        moves = np.concatenate([moves * reach[..., None], [dt[:, None] * slope]])
+        shifts, own = np.concatenate([0 * reach, [dt]]), (slice(None), np.arange(len(t)), events)
+        ahead, behind = (
+            self.field.at((t + sign * shifts).ravel(), (y + sign * moves).reshape(-1, d)) for sign in (1, -1)
+        )
+        changes = (ahead - behind).reshape(*shifts.shape, -1)[own]
         with np.errstate(all="ignore"):  # where the function only touches zero, the step bounds the doubt
-            delays = np.nan_to_num(changes / rate).clip(-step, step)
-        std = math.hypot(delays[0], *delays[1:] / math.sqrt(8), EPSILON * t)
-        return Occurrence(event, t, y, delays[0], std)
+            delays = changes[:-1] / reach / (changes[-1] / dt)
+        return np.where(np.isnan(delays), 0.0, delays).clip(-step, step)
 
 
 def opaque_resets(problem: InitialValueProblem, events: Events | None) -> dict[Any, str]:
