@@ -14,7 +14,8 @@ class Output:
         self.problem, self.t_eval, self.dense = problem, t_eval, dense
         self.pieces: list[Piece] = []
         self.methods: list[tuple[float, str]] = []  # (from when, what ran)
-        self._parts: list[tuple[Floats, Floats, Floats | None]] = []
+        self._times: list[Floats] = []
+        self._means, self._stds = _Rows(t_eval), _Rows(t_eval)
         self._taken, self._fresh = 0, True
         self._ordered = t_eval if t_eval is None or problem.direction > 0 else -t_eval
 
@@ -34,8 +35,10 @@ class Output:
             times, self._taken = self.t_eval[self._taken : end], int(end)
         self._fresh = False
         if len(times):
-            std = None if piece.bars is None else piece.bars.std(times)
-            self._parts.append((times, piece.mean(times, 0), std))
+            self._times.append(times)
+            self._means.add(piece.mean(times, 0))
+            if piece.bars is not None:
+                self._stds.add(piece.bars.std(times))
 
     def posterior(self, has_std: bool) -> Posterior:
         known = (
@@ -49,17 +52,31 @@ class Output:
     def arrays(self, has_std: bool, finished: bool) -> tuple[Floats, Floats, Floats | None]:
         """t (n,), y (n, d) and std (n, d)."""
         problem = self.problem
-        if not self._parts:  # no step was taken, or none reached an output
+        if not self._times:  # no step was taken, or none reached an output
             t = np.array([problem.t0, problem.t_end][: 1 + finished]) if self.t_eval is None else self.t_eval
             t = t if finished else t[t == problem.t0]
             y = np.tile(problem.y0, (len(t), 1))
             return t, y, np.zeros_like(y) if has_std else None
-        times, means, stds = zip(*self._parts)
-        t, y = np.concatenate(times), _joined(means)
-        if stds[0] is not None or not has_std:
-            return t, y, _joined(stds) if has_std else None
+        t, y = np.concatenate(self._times), self._means.joined()
+        if self._stds.count or not has_std:
+            return t, y, self._stds.joined() if has_std else None
         return t, y, Posterior(self.pieces, problem.direction).std(t)
 
 
-def _joined(parts: tuple[Floats, ...]) -> Floats:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+class _Rows:
+    """Parts of one array. Where `t_eval` tells its length, they go straight into it, to halve the memory."""
+
+    def __init__(self, t_eval: Floats | None) -> None:
+        self.count, self._length = 0, None if t_eval is None else len(t_eval)
+        self._parts: list[Floats] = []
+
+    def add(self, rows: Floats) -> None:
+        first, self.count = self.count, self.count + len(rows)
+        if self._length is None or len(rows) == self._length:
+            self._parts.append(rows)
+        else:
+            self._parts = self._parts or [np.empty((self._length, rows.shape[1]))]
+            self._parts[0][first : self.count] = rows
+
+    def joined(self) -> Floats:
+        return self._parts[0][: self.count] if len(self._parts) == 1 else np.concatenate(self._parts)
