@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.integrate
 from references import reference
 
 from probode import GPFilter, solve_ivp
@@ -166,3 +167,19 @@ def test_bars_hold_after_a_singular_start(rtol, trace):
         lambda t, y: np.sqrt(t) * y, (0, 2), [1], t_eval=t, rtol=rtol, atol=rtol / 100, trace=trace
     )
     assert score(sol, np.exp([2 / 3 * t**1.5])).holds
+
+
+@pytest.mark.parametrize("rtol", [1e-2, 1e-3, 1e-4])
+def test_bars_hold_on_a_forced_relaxation_oscillator(rtol):
+    fun = lambda t, y: [y[1], 100 * (1 - y[0] ** 2) * y[1] - y[0] + 0.5 * np.sin(0.1 * t)]
+    t = np.linspace(0, 400, 101)
+    truth = scipy.integrate.solve_ivp(fun, (0, 400), [2, 0], "LSODA", t, rtol=1e-12, atol=1e-12).y
+    assert score(solve_ivp(fun, (0, 400), [2, 0], t_eval=t, rtol=rtol, atol=rtol / 1000), truth).holds
+
+
+@pytest.mark.parametrize("trace", [True, False])
+@pytest.mark.parametrize("tstops", [None, [40]])
+def test_a_phase_error_does_not_move_a_jump_in_time(tstops, trace):
+    fun, t = lambda t, y: [y[1] * (t < 40), -y[0] * (t < 40)], np.linspace(0, 81, 101)
+    sol = solve_ivp(fun, (0, 81), [1, 0], t_eval=t, tstops=tstops, trace=trace)
+    assert score(sol, circle(np.minimum(t, 40))).holds

@@ -59,7 +59,12 @@ class Calibrator:
 
     def restart(self, mean: Floats, error: Floats) -> None:
         self._last(LAST_MEAN)[:], self._last(LAST_ERROR)[:] = mean, error
-        self.memory[TOTALS, LAST_LAG], self._levels = 0.0, None
+        self._levels = None
+        self.end_lag()
+
+    def end_lag(self) -> None:
+        """Go on from the whole error."""
+        self.memory[TOTALS, LAST_LAG] = 0.0
 
     def _last(self, row: int) -> Floats:
         return self.memory[row, : len(self.problem.y0)]

@@ -90,8 +90,9 @@ def integrate_error(
     The rule is implicit, unless `jacobian` is empty. `work[REST]` is left with what remains of
     the last error after the lag.
     """
-    autonomous = _is_autonomous(field, grid, work)
-    grid.lags[0] = memory[TOTALS, LAST_LAG] if autonomous else 0.0
+    lag, implicit = memory[TOTALS, LAST_LAG], len(jacobian.entries) > 0
+    lagging = ((implicit or lag != 0) and not field.state[0].may_pulse) or _is_autonomous(field, grid, work)
+    grid.lags[0] = lag if lagging else 0.0
     carried = memory[LAST_REST if grid.lags[0] != 0 else LAST_ERROR]
     for i in range(path.shape[2]):
         jump = grid.states[0, i] - memory[LAST_MEAN, i]  # later steps have informed this node since
@@ -100,9 +101,9 @@ def integrate_error(
     for n in range(last + 1):
         if n:
             grid.lags[n] = grid.lags[n - 1]
-        if transferred := autonomous and n > 0 and (n % 4 == 3 or len(jacobian.entries) > 0):
-            transfer_to_lag(grid, n, path[n], work[_SCALE], len(jacobian.entries) > 0)
-        if len(jacobian.entries) == 0:
+        if transferred := lagging and n > 0 and (n % 4 == 3 or implicit):
+            transfer_to_lag(grid, n, path[n], work[_SCALE], implicit)
+        if not implicit:
             _node_slope(field, grid, n, path, work)
             stable &= (
                 n == 0 or transferred or _was_stable(grid.t, grid.states, grid.tolerance, n, path[n], work)
@@ -170,7 +171,7 @@ def _error_slope(field: Field, t: float, work: Floats, stage: int, e: Floats, ou
 @inlined
 def _node_slope(field: Field, grid: Grid, n: int, path: Floats, work: Floats) -> None:
     _read_node(grid.states[n], grid.units[n], work[4], work[5])
-    _error_slope(field, grid.t[n], work, 2, path[n, ERROR], path[n, SLOPE])
+    _error_slope(field, grid.t[n] + grid.lags[n], work, 2, path[n, ERROR], path[n, SLOPE])
 
 
 @vectorised
@@ -193,7 +194,7 @@ def _explicit_step(field: Field, grid: Grid, n: int, path: Floats, work: Floats)
     h, e = (grid.t[n + 1] - grid.t[n]) / parts, path[n, ERROR]
     k1, k2, k3, k4 = path[n, SLOPE], slopes[1], slopes[2], slopes[3]
     for part in range(parts):
-        t = grid.t[n] + part * h
+        t = grid.t[n] + grid.lags[n] + part * h
         if part:
             e, k1 = path[n + 1, ERROR], slopes[0]
             _error_slope(field, t, work, 2, e, k1)
@@ -223,7 +224,7 @@ def _implicit_step(
     factored: float,
 ) -> float:
     """Step from node n. Takes and returns the step size of the LU factors, or 0 if they are stale."""
-    d, t, h, e = path.shape[2], grid.t[n], grid.t[n + 1] - grid.t[n], path[n, ERROR]
+    d, t, h, e = path.shape[2], grid.t[n] + grid.lags[n], grid.t[n + 1] - grid.t[n], path[n, ERROR]
     values, changes, residuals = work[6:9], work[10:13], work[13:16]
     scale, point, update = work[_SCALE], work[_POINT], work[_UPDATE]
     _stages(grid, n, 0, work)

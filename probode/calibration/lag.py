@@ -1,8 +1,10 @@
 """The part of the error that is a shift in time.
 
 On orbits and across fronts, most of the error is phase. It is large beside the rest, and a rule
-that leaked a little of it into the energy or the slow variables would spoil the estimate. For an
-autonomous f a shift is exact, so it is kept apart: e(t) = m(t) - m(t - lag) + rest(t).
+that leaked a little of it into the energy or the slow variables would spoil the estimate. So it
+is kept apart: e(t) = m(t) - m(t - lag) + rest(t), where the rest obeys the error equation with f
+taken at t + lag. An f that depends on t gets a lag only from a stiff stretch, where there are
+fronts, and not if it may jump in t, since the shift would move the jump into the middle of a step.
 """
 
 from probode.arrays import TINY, Floats

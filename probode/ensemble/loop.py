@@ -12,7 +12,7 @@ from probode.arrays import Floats, Indices, Record
 from probode.calibration.bars import add_spread, evaluate_bars
 from probode.calibration.calibrator import explicit_parts
 from probode.calibration.error_equation import RESOLVED_BELOW, REST, integrate_error
-from probode.calibration.path import LAST_MEAN, OVERLOOKED, TOTALS, Grid
+from probode.calibration.path import LAST_LAG, LAST_MEAN, OVERLOOKED, TOTALS, Grid
 from probode.compilation import compiled, entry_point
 from probode.curve import evaluate_curve
 from probode.field.evaluation import Field, Jacobian
@@ -113,6 +113,8 @@ def _solve_member(w: Workspace, inputs: Floats, t_eval: Floats, y: Floats, std: 
         long_step = LONG_STEP * abs(clock.stop - clock.origin)
         if not _calibrate(w, f, nodes, steps) or w.memory[TOTALS, OVERLOOKED] > long_step:
             return GAVE_UP
+        if clock.status == JUMP and w.field.state[0].may_pulse:
+            w.memory[TOTALS, LAST_LAG] = 0.0
         taken = _write(w, f, nodes, t_eval, taken, y, std)
     return clock.steps
 
@@ -163,7 +165,9 @@ def _calibrate(w: Workspace, f: Filter, nodes: int, steps: int) -> bool:
     t, units, means = f.window.t[:nodes], f.window.units[:nodes], f.window.means[:nodes]
     implicit = settings.peak_stiffness > RESOLVED_BELOW and settings.linearization != EK0
     while True:
-        weights = f.implicit_weights if implicit else f.explicit_weights[explicit_parts(steps, w.accuracy) - 1]
+        weights = (
+            f.implicit_weights if implicit else f.explicit_weights[explicit_parts(steps, w.accuracy) - 1]
+        )
         grid = Grid(t, units, means, w.control.tolerance, f.lags, weights, f.stage_work)
         jacobian = w.jacobian if implicit else w.no_jacobian
         if integrate_error(w.field, jacobian, w.real, w.pair, grid, w.memory, path, w.work) or implicit:

@@ -22,6 +22,7 @@ FIELD_STATE = np.dtype(
         ("nfev", np.int64),
         ("njev", np.int64),
         ("nlu", np.int64),
+        ("may_pulse", bool),  # whether the trace has branches, and reads t
     ],
     align=True,
 )

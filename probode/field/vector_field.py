@@ -68,10 +68,6 @@ class VectorField:
         values = self.at(np.full(2 * len(y) + 1, t), y + np.vstack([0 * y, np.diag(steps), -np.diag(steps)]))
         return values[0], (values[1 : len(y) + 1] - values[len(y) + 1 :]).T / (2 * steps)
 
-    def may_pulse(self) -> bool:
-        """Whether the trace has branches, and reads t."""
-        return self.has_switches and TIME_SLOT in self.compiled.code[:, LEFT : RIGHT + 1]
-
     def call_user(self, t: float, y: Floats) -> Floats:
         return self._checked(self._call(self._fun, self._args, t, y.copy()))
 
@@ -125,6 +121,7 @@ class VectorField:
             return "it raises an exception in some branch"
         if len(outputs) != self.size:
             return "on symbols it returned another shape"
+        self.state.may_pulse = self.has_switches and TIME_SLOT in code[:, LEFT : RIGHT + 1]
         values = np.zeros((MAX_DEGREE + 1, len(code)))
         values[0] = constants
         self.compiled = Field(code, values, outputs, self._state)
@@ -132,7 +129,7 @@ class VectorField:
 
     def distrust(self, reason: str) -> None:
         """From now on, call the function from the loop."""
-        self.has_switches = self.has_guards = False
+        self.has_switches = self.has_guards = self.state.may_pulse = False
         self.reason, end = reason, STATE_SLOT + self.inputs
         values = np.zeros((1, end + self.size))
         slots, y, out, shape = values[0], values[0, STATE_SLOT:end], values[0, end:], (self.size,)

@@ -152,7 +152,9 @@ class MarkovProcess:
             if between[at].any():
                 noise = draw(plan.blocks, _BRIDGE_TERMS, plan.coupled)
                 noise *= self._steps.spreads[n[at[0]] + 1, :, None, :, None]
-                values += bridge[at].reshape(-1, _BRIDGE_TERMS) @ noise.reshape(plan.blocks, _BRIDGE_TERMS, -1)
+                values += bridge[at].reshape(-1, _BRIDGE_TERMS) @ noise.reshape(
+                    plan.blocks, _BRIDGE_TERMS, -1
+                )
             return values.swapaxes(0, 1).reshape(len(at), plan.ode_order, plan.blocks, plan.coupled, -1)
 
         return fill

@@ -36,7 +36,9 @@ def allocate(plan: Plan, size: int, invariants: int, noisy: bool, room: int) -> 
     window = Window(*(aligned(nodes, *s) for s in (*shapes, (blocks, p, (r + 1) * b + 1), (blocks, b))))
     prior = np.concatenate([wiener_step(plan.order), np.zeros((1, terms, terms))])
     return Arrays(
-        Model(record(SETTINGS), prior, aligned(WORK_ROWS, size), np.zeros(d + invariants), np.empty(terms * d)),
+        Model(
+            record(SETTINGS), prior, aligned(WORK_ROWS, size), np.zeros(d + invariants), np.empty(terms * d)
+        ),
         window,
         Scratch(
             aligned(2, (terms + 1) * d + invariants), np.empty((states, rows)), np.empty((rows, columns))

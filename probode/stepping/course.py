@@ -37,7 +37,7 @@ class Course:
                 f"`step` = {step:g} needs {span / step:.3g} steps, over the limit of {self.budget}; "
                 "pass `t_eval` to keep less, or raise `step_budget`"
             )
-        fewest = _FEWEST_WITH_SWITCHES if problem.field.may_pulse() else _FEWEST_STEPS
+        fewest = _FEWEST_WITH_SWITCHES if problem.field.state.may_pulse else _FEWEST_STEPS
         self.control = Control(
             record(
                 control.CLOCK,

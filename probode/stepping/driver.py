@@ -102,6 +102,8 @@ class Driver:
             stop if stop == self.problem.t_end else math.nextafter(stop, t),
         )
         clock.stop, clock.status = stop, control.RUNNING
+        if declared:
+            self._end_lag()
         while clock.t != stop:
             if clock.status not in (control.FULL, control.EVENT):
                 self._check_budget()
@@ -199,6 +201,8 @@ class Driver:
         if status >= control.TOO_SMALL:
             raise Ended(-1, self._explain(status))
         if status == control.JUMP:
+            if self._jumped_in_time():
+                self._end_lag()
             quick = abs(clock.t - self._last_jump) < 1e5 * clock.last_h
             self._last_jump, self._quick_jumps = clock.t, (self._quick_jumps + 1) * quick
             if self._quick_jumps >= CHATTER:
@@ -222,6 +226,17 @@ class Driver:
                     "steps. `fun` may switch back and forth there, or be too stiff for the method. "
                     "Loosen the tolerances, or set `step_budget` to go on.",
                 )
+
+    def _jumped_in_time(self) -> bool:
+        field, clock = self.problem.field, self.clock
+        if field.reason is None:
+            return field.state.may_pulse
+        return (field(clock.t - clock.direction * clock.last_h, self.y) != field(clock.t, self.y)).any()
+
+    def _end_lag(self) -> None:
+        """The true solution meets a jump in t when the mean does, however far it lags."""
+        if self._calibrator:
+            self._calibrator.end_lag()
 
     def _check_budget(self) -> None:
         if self.clock.steps >= self.course.budget:
