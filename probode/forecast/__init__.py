@@ -1,11 +1,11 @@
 """Forecasters: learned baselines that see only the past of a solution, and not its equation."""
 
-from probode.forecast._cells import ODERNN, AntisymmetricRNN
-from probode.forecast._forecaster import Forecast, Forecaster, load
-from probode.forecast._gaussian_process import GaussianProcess
-from probode.forecast._linear import Autoregression, Persistence
-from probode.forecast._lstm import OneShotLSTM, RecursiveLSTM
-from probode.forecast._neural_ode import NeuralODE
+from probode.forecast.cells import ODERNN, AntisymmetricRNN
+from probode.forecast.forecaster import Forecast, Forecaster, load
+from probode.forecast.gaussian_process import GaussianProcess
+from probode.forecast.linear import Autoregression, Persistence
+from probode.forecast.lstm import OneShotLSTM, RecursiveLSTM
+from probode.forecast.neural_ode import NeuralODE
 
 __all__ = [
     "ODERNN",

@@ -1,7 +1,12 @@
-"""What every forecaster must do."""
+"""What every forecaster must do.
+
+`python tests/forecast/test_contract.py` stores one of each kind in the present format. Files of a format
+that has been released are never written again.
+"""
 
 import functools
 import io
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +17,9 @@ import torch
 import probode
 from probode import diagnostics, forecast
 from probode.classical import gauss
+from probode.forecast.forecaster import FILE_VERSION
 
+STORED = Path(__file__).parents[1] / "stored"
 T = 0.15 * np.arange(260)
 SERIES = np.array([5 + np.cos(T), 1e-3 * np.sin(T)])
 PAST, FUTURE = SERIES[:, :200], SERIES[:, 200:]
@@ -56,6 +63,15 @@ def test_a_saved_forecaster_predicts_the_same(kind, tmp_path):
     loaded = forecast.load(tmp_path / "model.pt")
     assert type(loaded) is type(fitted(kind))
     np.testing.assert_array_equal(loaded.predict(70), fitted(kind).predict(70))
+
+
+@pytest.mark.parametrize("version", range(1, FILE_VERSION + 1))
+def test_stored_forecasters_of_every_format_still_open(version):
+    stored = np.load(STORED / f"forecasters-{version}.npz")
+    for kind in stored["kinds"]:
+        result = forecast.load(io.BytesIO(stored[kind].tobytes())).predict(60)
+        np.testing.assert_allclose(result.mean / AMPLITUDE, stored[f"{kind} mean"] / AMPLITUDE, atol=1e-6)
+        assert diagnostics.score(result, FUTURE).coverage >= 0.8
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -203,3 +219,12 @@ def test_a_solution_is_a_series_if_it_is_evenly_spaced():
     np.testing.assert_allclose(result.mean, [np.sin(T[200:]), np.cos(T[200:])], atol=1e-5)
     with pytest.raises(ValueError, match="t_eval"):
         forecast.Autoregression().fit(solve())
+
+
+if __name__ == "__main__":
+    content = {"kinds": list(KINDS)}
+    for kind in KINDS:
+        fitted(kind).save(file := io.BytesIO())
+        content[kind] = np.frombuffer(file.getvalue(), np.uint8)
+        content[f"{kind} mean"] = fitted(kind).predict(60).mean
+    np.savez_compressed(STORED / f"forecasters-{FILE_VERSION}.npz", **content)

@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from probode import diagnostics
 from probode.forecast import Autoregression, NeuralODE, OneShotLSTM, Persistence, RecursiveLSTM
-from probode.forecast._training import train
-from probode.forecast._uncertainty import change_by_lead
+from probode.forecast.training import train
+from probode.forecast.uncertainty import change_by_lead
 
 SMALL = {"members": 1, "hidden_size": 16, "batch_size": 200, "epochs": 4, "rng": 0}
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from probode.forecast._forecaster import Forecaster, Layout
-from probode.forecast._series import default_window, require_count, roll, spread_windows, typical_change
-from probode.forecast._training import HeldOut, log_loss, minimise, train
+from probode.forecast.forecaster import Forecaster, Layout
+from probode.forecast.series import default_window, require_count, roll, spread_windows, typical_change
+from probode.forecast.training import HeldOut, log_loss, minimise, train
 
 EXAMPLES = 400
 FEWEST_EXAMPLES = 16

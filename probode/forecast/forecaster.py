@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.types import FileLike
 
-from probode.forecast._series import read_series, require_count
-from probode.forecast._uncertainty import backtest, change_by_lead, forecast_std, is_on_new_ground
+from probode.forecast.series import read_series, require_count
+from probode.forecast.uncertainty import backtest, change_by_lead, forecast_std, is_on_new_ground
 
 FILE_FORMAT = "probode.forecast"
 FILE_VERSION = 1

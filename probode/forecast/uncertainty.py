@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from probode.forecast._series import spread_windows
+from probode.forecast.series import spread_windows
 
 BACKTEST_ORIGINS = 16
 LONGEST_BACKTEST = 1000

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from probode.classical import ButcherTableau, as_tableau
-from probode.forecast._series import require_count
-from probode.forecast._stages import MonotoneField, runge_kutta_step
+from probode.forecast.series import require_count
+from probode.forecast.stages import MonotoneField, runge_kutta_step
 
 
 class FieldCell(nn.Module):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probode.forecast._forecaster import Forecaster, Layout
-from probode.forecast._series import all_windows, require_count, roll
+from probode.forecast.forecaster import Forecaster, Layout
+from probode.forecast.series import all_windows, require_count, roll
 
 RANK_TOLERANCE = 1e-12
 

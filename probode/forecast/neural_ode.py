@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from probode.forecast._forecaster import Forecaster, Layout
-from probode.forecast._series import (
+from probode.forecast.forecaster import Forecaster, Layout
+from probode.forecast.series import (
     all_windows,
     default_window,
     random_windows,
     require_count,
     typical_change,
 )
-from probode.forecast._training import HeldOut, log_loss, minimise, train
+from probode.forecast.training import HeldOut, log_loss, minimise, train
 
 SEGMENT = 4  # the points that one training example is integrated over
 BATCH_SIZE = 256

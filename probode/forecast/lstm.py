@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from probode.classical import ButcherTableau
-from probode.forecast._cells import ODERNN, AntisymmetricRNN, Unrolled
-from probode.forecast._forecaster import Forecaster, Layout
-from probode.forecast._network import Ensemble, Network, adam_epochs, lbfgs_epochs, refit_output_layer
-from probode.forecast._series import default_window, require_count, typical_change
-from probode.forecast._training import HeldOut, train
+from probode.forecast.cells import ODERNN, AntisymmetricRNN, Unrolled
+from probode.forecast.forecaster import Forecaster, Layout
+from probode.forecast.network import Ensemble, Network, adam_epochs, lbfgs_epochs, refit_output_layer
+from probode.forecast.series import default_window, require_count, typical_change
+from probode.forecast.training import HeldOut, train
 
 LAYERS: dict[str, Callable[..., nn.Module]] = {
     "lstm": partial(nn.LSTM, batch_first=True),

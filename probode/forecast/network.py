@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from probode.forecast._series import random_windows, roll
-from probode.forecast._training import HeldOut, log_loss, minimise
+from probode.forecast.series import random_windows, roll
+from probode.forecast.training import HeldOut, log_loss, minimise
 
 # Small inputs keep the gates away from saturation, where a network cannot extrapolate.
 CHANGE_GAIN = 0.4

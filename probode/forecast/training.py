@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from probode.forecast._series import spread_windows
+from probode.forecast.series import spread_windows
 
 VALIDATION_ORIGINS = 4
 LONGEST_VALIDATION = 400
