@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from numba import uint64
 
 from probode.arrays import Floats
 from probode.classical.newton import (
@@ -17,7 +16,7 @@ from probode.classical.newton import (
     stage_norm,
 )
 from probode.classical.stages import Scheme, Step, stage_time
-from probode.compilation import compiled, entry_point
+from probode.compilation import compiled, entry_point, uint64
 from probode.field.evaluation import Field, account
 from probode.field.sparsity import Pattern
 from probode.linalg import Banded, copy, factorise, fill, solve
@@ -49,13 +48,10 @@ def _factorise_coupled(
         for j in range(count):
             weight = (step.t_new - step.t) * scheme.A[first + k, first + j]
             for e in range(len(jacobian.entries)):
-                row, column = (
-                    matrix.place[k * d + jacobian.rows[e]],
-                    matrix.place[j * d + jacobian.columns[e]],
-                )
-                matrix.entries[row * stride + column] = (j == k) * jacobian.mass[
-                    e
-                ] - weight * jacobian.entries[e]
+                row = matrix.place[k * d + jacobian.rows[e]]
+                column = matrix.place[j * d + jacobian.columns[e]]
+                mass = (j == k) * jacobian.mass[e]
+                matrix.entries[row * stride + column] = mass - weight * jacobian.entries[e]
     for unused in range(count * d, len(matrix.place)):
         matrix.entries[matrix.place[unused] * stride + matrix.place[unused]] = 1.0
     factorise(matrix)

@@ -4,13 +4,17 @@ Its slope decays as exp(τ L) k, so the state is y + φ(τ) k with φ(τ) = ∫�
 The rate L is a number or a matrix.
 """
 
+from math import factorial
+from typing import Any
+
 import numpy as np
 
 from probode.arrays import Floats
 from probode.classical.catalogue import as_tableau
-from probode.classical.stages import DenseOutput, intervals
+from probode.classical.stages import DenseOutput
 from probode.classical.stepper import TableauStepper
 from probode.inputs import InitialValueProblem
+from probode.polynomials import intervals
 from probode.posterior import Mean
 from probode.stepping.course import Course
 
@@ -28,14 +32,15 @@ def relative_growth(z: Floats) -> Floats:
     return np.divide(np.expm1(z), z, out=np.ones_like(z), where=z != 0)
 
 
-def exponential_variance(rate: float, tau: Floats) -> Floats:
-    """∫₀^τ φ(s)² ds, the variance of the state at unit diffusion."""
-    z = tau * rate
-    with np.errstate(all="ignore"):
-        closed = (1 - 2 * relative_growth(z) + relative_growth(2 * z)) / z**2
-    k = np.arange(12)  # the closed form cancels for small z
-    series = np.polynomial.polynomial.polyval(z, (2.0 ** (k + 2) - 2) / (2 * np.cumprod(k + 3.0)))
-    return abs(tau) ** 3 * np.where(abs(z) < 0.1, series, closed)
+def exponential_variance(xp: Any, rate: Any, tau: Any) -> Any:
+    """∫₀^τ φ(s)² ds, the variance of the state at unit diffusion. `xp` is NumPy or torch."""
+    small = abs(tau * rate) < 0.5  # where the closed form cancels
+    near, far = xp.where(small, tau * rate, 0.0), xp.where(small, 1.0, tau * rate)
+    series = 0.0
+    for n in range(21, 2, -1):
+        series = series * near + (2 ** (n - 1) - 2) / factorial(n)
+    closed = (far - 2 * xp.expm1(far) + xp.expm1(2 * far) / 2) / far**3
+    return abs(tau) ** 3 * xp.where(small, series, closed)
 
 
 class ExponentialStepper(TableauStepper):

@@ -8,10 +8,10 @@ from probode.arrays import Floats, Indices
 from probode.classical import gp_step
 from probode.classical.exponential import ExponentialStepper
 from probode.classical.runge_kutta_gp import RungeKuttaGP
-from probode.classical.stages import intervals
 from probode.classical.stepper import TableauStepper
 from probode.curve import Hermite
 from probode.inputs import InitialValueProblem
+from probode.polynomials import intervals
 from probode.posterior import Piece
 from probode.priors import wiener_step
 from probode.stepping.course import Course
@@ -72,21 +72,30 @@ class ChainedSteps:
 
     def sample(self, times: Floats, size: int, rng: np.random.Generator) -> Floats:
         steps, x, sizes = self._locate(times)
+        inside, steps = np.flatnonzero(x < 1), steps + (x >= 1)  # a node needs only the steps before it
+        paths = np.zeros((size, self.d, len(times)))
+        paths[..., inside], entered, ends = self._within_steps(steps[inside], x[inside], sizes, size, rng)
+        # The steps that no time enters add up to one draw, from each node that is needed to the next.
+        nodes, node_of = np.unique(np.append(steps, entered + 1), return_inverse=True)
+        squares = np.append(0, np.where(np.isin(np.arange(len(sizes)), entered), 0, sizes**2))
+        between = np.diff(np.cumsum(squares)[nodes], prepend=0) * self._variance(np.ones(()))
+        changes = np.sqrt(between) * rng.standard_normal((size, self.d, len(nodes)))
+        changes[..., node_of[len(times) :]] += ends
+        return (paths + changes.cumsum(axis=-1)[..., node_of[: len(times)]]).swapaxes(1, 2)
+
+    def _within_steps(
+        self, steps: Indices, x: Floats, sizes: Floats, size: int, rng: np.random.Generator
+    ) -> tuple[Floats, Indices, Floats]:
+        """What `steps` add up to their fractions `x`; those steps, each once; and what they add in all."""
         order = np.argsort(steps, kind="stable")
-        visited, firsts, counts = np.unique(steps[order], return_index=True, return_counts=True)
-        paths, ends = np.empty((size, self.d, len(times))), np.empty((size, self.d, len(visited)))
+        entered, firsts, counts = np.unique(steps[order], return_index=True, return_counts=True)
+        parts, ends = np.empty((size, self.d, len(x))), np.empty((size, self.d, len(entered)))
         for group in _batches(counts, size * self.d):
             index = order[firsts[group, None] + np.arange(counts[group[0]])]
-            inside = (
-                self._remainders(np.c_[x[index], np.ones(len(group))], size, rng)
-                * sizes[visited[group], None]
-            )
-            paths[..., index], ends[..., group] = inside[..., :-1], inside[..., -1]
-        # The steps between two visited ones add up to one draw.
-        squares = np.where(np.isin(np.arange(len(sizes)), visited), 0, sizes**2)
-        between = np.diff(np.cumsum(squares)[visited], prepend=0) * self._variance(np.ones(()))
-        starts = np.cumsum(np.sqrt(between) * rng.standard_normal(ends.shape) + ends, axis=-1) - ends
-        return (paths + starts[..., np.searchsorted(visited, steps)]).swapaxes(1, 2)
+            draws = self._remainders(np.c_[x[index], np.ones(len(group))], size, rng)
+            draws *= sizes[entered[group], None]
+            parts[..., index], ends[..., group] = draws[..., :-1], draws[..., -1]
+        return parts, entered, ends
 
     def _remainders(self, x: Floats, size: int, rng: np.random.Generator) -> Floats:
         """Prior draws less the posterior mean that their own slopes give; shape (size, d, *x.shape)."""

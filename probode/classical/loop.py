@@ -6,7 +6,7 @@ import numpy as np
 
 from probode.arrays import Floats, Record
 from probode.classical.newton import Newton, apply_mass, damped_error, solve_block
-from probode.classical.stages import Scheme, Step, accumulate, combine, stage_time
+from probode.classical.stages import Scheme, Step, accumulate, stage_time, step_by
 from probode.compilation import entry_point, inlined
 from probode.field.callback import call_python
 from probode.field.evaluation import Field, evaluate
@@ -89,14 +89,14 @@ def _attempt(
     stage = 1
     while stage < len(scheme.b):
         if scheme.block_ends[stage] == stage + 1 and scheme.A[stage, stage] == 0:
-            combine(point, step, scheme.A[stage], stage)
+            step_by(point, step, scheme.A[stage], stage)
             evaluate(field, stage_time(step, scheme.c[stage]), point, step.slopes[stage], False)
         elif newton is not None:
             outcome = solve_block(field, control, scheme, newton, step, window.slopes[n], stage)
             if outcome != 0:
                 return outcome
         stage = scheme.block_ends[stage]
-    combine(y_new, step, scheme.b, stage)
+    step_by(y_new, step, scheme.b, stage)
     error = 0.0
     for i in range(len(y_new)):
         error += 0.0 * y_new[i]  # NaN unless y is finite

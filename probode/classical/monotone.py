@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from probode.arrays import as_finite
+from probode.inputs import check_span
+
 MAX_DIMENSION = 2000  # each probe differences and diagonalises a dense Jacobian
 _EVALUATIONS = 10_000  # roughly, for the Jacobians
 _DISTANT_PAIRS = 500
@@ -122,14 +125,12 @@ def monotonicity_counterexample(
     >>> round(monotonicity_counterexample(lambda t, y: y - y**3, [-2], [2]).rate, 3)
     1.0
     """
-    lower, upper = np.broadcast_arrays(np.atleast_1d(np.asarray(lower, float)), np.asarray(upper, float))
+    lower, upper = np.broadcast_arrays(np.atleast_1d(as_finite(lower, "lower")), as_finite(upper, "upper"))
     if lower.ndim != 1 or not 1 <= len(lower) <= MAX_DIMENSION:
         raise ValueError(f"The bounds must have shape (d,) with d <= {MAX_DIMENSION}, not {lower.shape}.")
-    if not (np.isfinite(upper - lower) & (lower < upper)).all():
-        raise ValueError("`lower` and `upper` must be finite, with `lower` < `upper` in every component.")
-    times = np.asarray(t_span, float)
-    if times.shape != (2,) or not np.isfinite(times).all():
-        raise ValueError(f"`t_span` must be two finite times, not {times}.")
+    if not (lower < upper).all():
+        raise ValueError("The bounds need `lower` < `upper` in every component.")
+    times = as_finite(check_span(t_span), "t_span")
     search = _Search(lambda t, y: fun(t, y, *args), np.r_[times.min(), lower], np.r_[times.max(), upper])
     pairs = search.pairs(np.random.default_rng(rng))
     judged = [(t, y, z, (search.f(t, y) - search.f(t, z)) @ (y - z)) for t, y, z in pairs]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probode.arrays import EPSILON, TINY, Floats, Indices, Record
-from probode.classical.stages import Scheme, Step, accumulate, combine, stage_time
+from probode.classical.stages import Scheme, Step, accumulate, stage_time, step_by
 from probode.compilation import compiled, inlined
 from probode.field.callback import call_python
 from probode.field.evaluation import (
@@ -115,9 +115,7 @@ def solve_block(
     if outcome == 0 or not clock.fixed:
         return outcome
     state.linearised, state.slow, state.block = -1, True, first
-    call_python(
-        state.last_resort
-    )  # by way of Python, so that only those who need it wait for its compilation
+    call_python(state.last_resort)  # through Python, so that only those who need it compile it
     return state.outcome
 
 
@@ -160,7 +158,7 @@ def place_stages(scheme: Scheme, newton: Newton, step: Step, first: int) -> None
     """Move the stage values to where the slopes put them, and leave the moves in `residuals`."""
     last, new = scheme.block_ends[first], newton.work[SCRATCH]
     for k in range(last - first):
-        combine(new, step, scheme.A[first + k], last)
+        step_by(new, step, scheme.A[first + k], last)
         for i in range(len(new)):
             newton.residuals[k, i], newton.points[k, i] = new[i] - newton.points[k, i], new[i]
 

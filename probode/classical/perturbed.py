@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probode.arrays import Floats, Indices
+from probode.arrays import TINY, Floats, Indices
 from probode.classical.catalogue import as_tableau
-from probode.classical.stages import DenseOutput, intervals
+from probode.classical.stages import DenseOutput
 from probode.classical.stepper import TableauStepper
 from probode.classical.tableau import ButcherTableau
 from probode.curve import Hermite
 from probode.inputs import InitialValueProblem
+from probode.polynomials import intervals
 from probode.posterior import Piece, split_times
 from probode.stepping import control
 from probode.stepping.course import MOST_STORED_BYTES, Course
@@ -74,21 +75,23 @@ class Stretch:
 
     def __init__(self, tableau: ButcherTableau, problem: InitialValueProblem, steps: DenseOutput) -> None:
         self.tableau, self.problem, self.steps = tableau, problem, steps
-        self.window = problem.field.state.earliest, problem.field.state.latest
+        self.span = problem.field.state.earliest, problem.field.state.latest
         self.slope = problem.field(steps.t[0], steps.y[0])
-        t, y = steps.t, steps.y
+        self.richardson = 1 / (1 - 0.5**tableau.order)
+        self.fine, nodes = self._halved()
+        with np.errstate(all="ignore"):
+            halved = np.add.reduceat(_changes(self.fine), nodes[:-1])
+            self.errors = self.richardson * (_changes(steps) - halved)
+
+    def _halved(self) -> tuple[DenseOutput, Indices]:
+        """Each step as two halves, from the plain solution; and where the whole steps' nodes are."""
+        problem, t, y = self.problem, self.steps.t, self.steps.y
         halves = np.append(np.c_[t[:-1], (t[:-1] + t[1:]) / 2], t[-1])
         halves, whole = np.unique(problem.direction * halves), problem.direction * t  # a step can be one ulp
         nodes = np.searchsorted(halves, whole)
         kept, anchors = np.ones(len(halves)), np.zeros((len(halves), y.shape[1]))
         kept[nodes], anchors[nodes] = 0, y
-        stepper = self._stepper(problem.direction * halves)
-        self.fine = _retrace(stepper, y[0], kept, anchors)
-        self.richardson = 1 / (1 - 0.5**tableau.order)
-        with np.errstate(all="ignore"):
-            self.errors = self.richardson * (
-                _changes(steps) - np.add.reduceat(_changes(self.fine), nodes[:-1])
-            )
+        return _retrace(self._stepper(problem.direction * halves), y[0], kept, anchors), nodes
 
     def dense_error(self, times: Floats, n: Indices, derivative: int) -> Floats:
         """The error of the dense output within steps `n`, beyond the cubic that leads to `errors`."""
@@ -106,7 +109,7 @@ class Stretch:
     def perturb(self, before: Deviations | None, shared: Floats, rng: np.random.Generator) -> Deviations:
         """Carry on the paths that have come as far as `before`, and whose ξ are `shared`."""
         steps, field, (n, d) = self.steps, self.problem.field, self.errors.shape
-        field.confine(*self.window)
+        field.confine(*self.span)
         if not np.allclose(field(steps.t[0], steps.y[0]), self.slope, rtol=1e-9, atol=0, equal_nan=True):
             raise RuntimeError(
                 "`fun` has changed since the solve, so new paths cannot be sampled; solve again"
@@ -128,6 +131,14 @@ class Stretch:
 def _changes(steps: DenseOutput) -> Floats:
     """What each step adds to y, without the rounding of that sum."""
     return np.diff(steps.t)[:, None] * (steps.series[0].sum(axis=1) @ np.nan_to_num(steps.slopes))
+
+
+@np.errstate(all="ignore")
+def _root_mean_square(values: Floats) -> Floats:
+    """Over the paths in (times, paths, d), scaled so that the squares neither overflow nor vanish."""
+    unit = np.einsum("tpi->ti", abs(values)) + TINY
+    scaled = values / unit[:, None]
+    return unit * np.sqrt(np.einsum("tpi,tpi->ti", scaled, scaled) / values.shape[1])
 
 
 def _retrace(stepper: TableauStepper, y: Floats, kept: Floats, kicks: Floats) -> DenseOutput:
@@ -180,7 +191,7 @@ class PerturbedStepper:
     def std(self, times: Floats, derivative: int) -> Floats:
         std = np.empty((len(times), len(self.problem.y0)))
         for block, values in self._blocks(times, derivative):
-            std[block] = np.hypot.reduce(values, axis=1) / np.sqrt(len(self.shared))
+            std[block] = _root_mean_square(values)
         return np.where(np.isnan(std), np.inf, std)  # a path has blown up, or left the domain of f
 
     def cov(self, times: Floats, derivative: int) -> Floats:

@@ -111,7 +111,7 @@ class RungeKuttaGP:
         """
         nodes, x = self._observed(slopes), as_finite(x, "x")
         if self.rate is not None:
-            return exponential_variance(self._scalar_rate(), x * h)
+            return exponential_variance(np, self._scalar_rate(), x * h)
         finite = np.maximum(gp_step.covariance(self.order, nodes, x, x), 0) * abs(h) ** (2 * self.order + 1)
         return np.where(gp_step.is_determined(self.order, nodes, x), finite, np.inf)[()]
 

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from probode.arrays import Floats
-from probode.classical.stages import intervals
 from probode.layout import Layout
+from probode.polynomials import intervals
 from probode.posterior import Piece, Posterior
 from probode.solution import Solution
 
 SCIPY_NAMES = ("RK45", "RK23", "DOP853", "Radau", "BDF", "LSODA")
 LSODA_OPTIONS = ("min_step", "lband", "uband")
+_PASSED = ("t_span", "y0", "method", "t_eval", "vectorized", "args", "rtol", "atol", "max_step")
 _PASSED_IF_GIVEN = ("first_step", "jac", "jac_sparsity", *LSODA_OPTIONS)
 _NOT_SCIPYS = ("step", "tstops", "mass", "invariants", "step_budget", "global_error", "progress")
 _NOT_REPORTED: Any = None
@@ -55,11 +56,16 @@ class _Interpolant:
 
 
 def solve_with_scipy(layout: Layout, given: dict[str, Any]) -> Solution:
+    """`given` holds the arguments of `solve_ivp` by name."""
     from scipy.integrate import solve_ivp
 
-    method, fun, events = given["method"], given["fun"], given["events"]
-    name = f"SciPy's {getattr(method, '__name__', method)}"
-    events = [events] if callable(events) else events
+    name = f"SciPy's {getattr(given['method'], '__name__', given['method'])}"
+    arguments = _arguments(name, layout, given)
+    return _present(name, layout, arguments, solve_ivp(**arguments))
+
+
+def _arguments(name: str, layout: Layout, given: dict[str, Any]) -> dict[str, Any]:
+    fun, events = given["fun"], [given["events"]] if callable(given["events"]) else given["events"]
     refused = [key for key in _NOT_SCIPYS if given[key] is not None and given[key] is not False]
     if refused := refused + ["reset" for event in events or () if hasattr(event, "reset")]:
         raise ValueError(
@@ -68,17 +74,18 @@ def solve_with_scipy(layout: Layout, given: dict[str, Any]) -> Solution:
     if layout.ode_order == 2:
         fun = lambda t, state, *args: Layout(2).call_field(given["fun"], args, t, state)
         events = events and list(map(_first_order, events))
-    options = {key: given[key] for key in ("t_eval", "vectorized", "args", "rtol", "atol", "max_step")}
-    options |= {key: given[key] for key in _PASSED_IF_GIVEN if given[key] is not None}
+    arguments = {key: given[key] for key in _PASSED}
+    arguments |= {key: given[key] for key in _PASSED_IF_GIVEN if given[key] is not None}
     dense = given["dense_output"] or given["t_eval"] is None
-    result = solve_ivp(
-        fun, given["t_span"], given["y0"], method, dense_output=dense, events=events, **options
-    )
+    return arguments | {"fun": fun, "events": events, "dense_output": dense}
 
-    t0, t_end = map(float, given["t_span"])
+
+def _present(name: str, layout: Layout, arguments: dict[str, Any], result: Any) -> Solution:
+    y0, dense = arguments["y0"], arguments["dense_output"]
+    t0, t_end = map(float, arguments["t_span"])
     solution = Solution(
         np.asarray(result.t, float),
-        np.reshape(result.y, (len(given["y0"]), len(result.t))),
+        np.reshape(result.y, (len(y0), len(result.t))),
         None,
         result.status,
         result.message,
@@ -98,8 +105,6 @@ def solve_with_scipy(layout: Layout, given: dict[str, Any]) -> Solution:
         solution.y, dy = np.split(solution.y, 2)
         solution._slopes = dy, None
     if dense:
-        ends = result.sol.ts[[0, -1]]
-        solution._posterior = Posterior(
-            [Piece(ends, _Interpolant(result.sol, given["y0"], layout))], 1.0 if t_end >= t0 else -1.0
-        )
+        piece = Piece(result.sol.ts[[0, -1]], _Interpolant(result.sol, y0, layout))
+        solution._posterior = Posterior([piece], 1.0 if t_end >= t0 else -1.0)
     return solution

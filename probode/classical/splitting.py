@@ -1,6 +1,7 @@
 """Prepare Newton's iteration: split a tableau into small linear systems, and make room for them."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
@@ -27,8 +28,7 @@ def split(extension: Extension) -> Splitting:
     systems = np.zeros(len(A), int)
     real: dict[float, int] = {}
     pairs: dict[complex, int] = {}
-    ends = np.unique(block_ends(A))
-    for first, last in zip(ends[:-1], ends[1:]):  # noqa: RUF007
+    for first, last in pairwise(np.unique(block_ends(A))):
         block = np.s_[first:last, first:last]
         if not A[block].any():
             continue

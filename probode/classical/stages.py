@@ -50,7 +50,7 @@ def accumulate(out: Floats, h: float, weights: Floats, slopes: Floats, first: in
 
 
 @inlined
-def combine(out: Floats, step: Step, weights: Floats, last: int) -> None:
+def step_by(out: Floats, step: Step, weights: Floats, last: int) -> None:
     """out = y + h Σ_j weights[j] slopes[j] for j < last, with y added last so that it is rounded once."""
     if len(out) < WIDE:
         for i in span(0, len(out)):
@@ -69,12 +69,6 @@ def combine(out: Floats, step: Step, weights: Floats, last: int) -> None:
 @inlined
 def stage_time(step: Step, node: float) -> float:
     return step.t_new if node == 1 else step.t + node * (step.t_new - step.t)
-
-
-def intervals(t: Floats, times: Floats) -> Indices:
-    """The step that holds each of `times`; a node belongs to the step that it ends."""
-    direction = np.sign(t[1] - t[0])
-    return np.searchsorted(direction * t[1:-1], direction * times)
 
 
 class DenseOutput(NamedTuple):
@@ -120,4 +114,4 @@ def evaluate_steps(
             fill(out[point], 0.0)
             accumulate(out[point], 1.0, weights, slopes[n], 0, len(series))
         else:
-            combine(out[point], Step(t[n], t[n + 1], y[n], slopes[n]), weights, len(series))
+            step_by(out[point], Step(t[n], t[n + 1], y[n], slopes[n]), weights, len(series))

@@ -89,9 +89,7 @@ class TableauStepper:
         problem, plan, clock = self.problem, self.plan, self.course.clock
         t, unit = float(clock["t"]), self.course.largest_first_step()
         self.window.t[0], self.window.y[0] = t, y
-        if (
-            plan.overreaches and not problem.stops
-        ):  # holding these stages within the span would cost the order
+        if plan.overreaches and not problem.stops:  # holding its stages within the span would cost the order
             problem.field.confine(-np.inf, np.inf)
         if self.newton is not None:
             self.newton.state["linearised"], self.newton.state["slow"] = -1, True

@@ -7,23 +7,17 @@ import numpy as np
 from numpy.polynomial import Polynomial
 from numpy.typing import ArrayLike
 
+from probode.arrays import as_finite, as_numbers
 from probode.classical.order import TOLERANCE, classical_order, stage_order
 from probode.classical.stability import is_a_stable, stability_polynomials
 
 
 def _coefficients(name: str, values: ArrayLike, ndim: int, stages: int | None = None) -> np.ndarray:
-    try:
-        if np.iscomplexobj(values):
-            raise TypeError("it is complex")
-        array = np.asarray(values, dtype=float).copy()
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"`{name}` must be a rectangular array of real numbers: {error}") from error
+    array = as_finite(values, name)
     if array.ndim != ndim or array.size == 0:
         raise ValueError(f"`{name}` must be {ndim}-dimensional and not empty, but has shape {array.shape}.")
     if stages is not None and len(array) != stages:
         raise ValueError(f"`{name}` must have length {stages}, one for each row of `A`, not {len(array)}.")
-    if not np.isfinite(array).all():
-        raise ValueError(f"`{name}` must be finite.")
     array.flags.writeable = False  # the analysis is cached
     return array
 
@@ -141,7 +135,7 @@ class ButcherTableau:
 
         The result has the shape of `z`. The stability region is where ``abs(R(z)) <= 1``.
         """
-        z = np.asarray(z) + np.zeros(())
+        z = as_numbers(z, "z")
         if self.is_explicit:  # take the step itself: with many stages, powers of z would cancel
             slopes = np.zeros((*z.shape, self.stages), z.dtype)
             for i, row in enumerate(self.A):

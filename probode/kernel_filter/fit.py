@@ -2,7 +2,7 @@
 
 import copy
 from math import exp, log
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -124,19 +124,8 @@ class Evidence:
 
     def __init__(self, kernel: Kernel, runs: list[Run], units: Floats) -> None:
         self.kernel, self.log_units = kernel, torch.tensor(np.log(units))
-        blocks = [
-            (t[part], slopes[part])
-            for t, slopes in runs
-            for part in np.array_split(np.arange(len(t)), -(-len(t) // BLOCK))
-        ]
-        self.count = sum(len(t) for t, _ in blocks)
-        if self.count > MOST_SLOPES:
-            # Keep a spread of blocks, and above all the one that is hardest to follow.
-            spread = np.linspace(0, len(blocks) - 1, len(blocks) * MOST_SLOPES // self.count)
-            sharpest = np.argmax([(abs(np.diff(s, axis=0)).T / abs(np.diff(t))).max() for t, s in blocks])
-            blocks = [blocks[i] for i in np.unique([*spread.round().astype(int), sharpest])]
-            self.count = sum(len(t) for t, _ in blocks)
-        self.blocks = [(torch.tensor(t), torch.tensor(slopes)) for t, slopes in blocks]
+        self.blocks = [(torch.tensor(t), torch.tensor(slopes)) for t, slopes in _blocks(runs)]
+        self.count = sum(len(t) for t, _ in self.blocks)
         powers = {
             raw: _time_power(part, name)
             for part in kernel.modules()
@@ -149,31 +138,26 @@ class Evidence:
         self.start = np.minimum(raws, np.log1p(abs(raws)))
         self.pinned = any(_is_pinned(part) for part in kernel.modules() if isinstance(part, ScaleKernel))
 
+    def _assign(self, x: Floats) -> None:
+        raws = np.split(np.where(x > 0, np.expm1(x), x), np.cumsum(self.sizes))
+        for raw, values in zip(self.parameters, raws):
+            raw.data = torch.tensor(values).view_as(raw)
+        self.log_noise = torch.tensor(x[-1], requires_grad=True)
+
     def evaluate(self, x: Floats) -> tuple[torch.Tensor, torch.Tensor]:
         """Set the kernel to `x`; return the loss and each component's log variance."""
-        for raw, values in zip(
-            self.parameters, np.split(np.where(x > 0, np.expm1(x), x), np.cumsum(self.sizes))
-        ):
-            raw.data = torch.tensor(values).view_as(raw)
-        blocks, self.log_noise = covariance(self.kernel, torch), torch.tensor(x[-1], requires_grad=True)
+        self._assign(x)
+        blocks, noise = covariance(self.kernel, torch), self.log_noise.exp()
         log_determinant, squares = torch.tensor(0.0), torch.full_like(self.log_units, 1e-30)
         for t, slopes in self.blocks:
-            gram = blocks(t[:, None], t[None]).slope_slope
-            factor, failed = torch.linalg.cholesky_ex(
-                gram + torch.diag(self.log_noise.exp() * gram.diagonal())
-            )
-            log_determinant = log_determinant + (torch.inf if failed else 2 * factor.diagonal().log().sum())
-            squares = squares + torch.linalg.solve_triangular(factor, slopes, upper=False).square().sum(0)
+            terms = _gaussian_terms(blocks(t[:, None], t[None]).slope_slope, noise, slopes)
+            log_determinant, squares = log_determinant + terms[0], squares + terms[1]
         best = (squares / self.count).log() + 2 * self.log_units
         log_variances = best - best.mean() if self.pinned else best
-        excess = (best - log_variances).mean()
-        misfit = (log_variances - 2 * self.log_units).mean() + excess.exp()
-        log_prior = sum(
-            prior.log_prob(of(part)).sum() for _, part, prior, of, _ in self.kernel.named_priors()
-        )
-        return (misfit + log_determinant / self.count) / 2 - log_prior / (
-            self.count * len(best)
-        ), log_variances
+        misfit = (log_variances - 2 * self.log_units).mean() + (best - log_variances).mean().exp()
+        priors = self.kernel.named_priors()
+        log_prior = sum(prior.log_prob(of(part)).sum() for _, part, prior, of, _ in priors) / len(best)
+        return misfit / 2 + (log_determinant / 2 - log_prior) / self.count, log_variances
 
     @torch.no_grad()
     def loss(self, x: Floats) -> float:
@@ -187,6 +171,27 @@ class Evidence:
             return 1e3, np.zeros_like(x)
         gradients = torch.autograd.grad(loss, [*self.parameters, self.log_noise], materialize_grads=True)
         return loss.item(), np.concatenate([g.numpy().ravel() for g in gradients]) * np.exp(np.maximum(x, 0))
+
+
+def _blocks(runs: list[Run]) -> list[Run]:
+    """Short stretches of the runs. Of too many it keeps a spread, and the one that is hardest to follow."""
+    blocks = [
+        Run(t[part], slopes[part])
+        for t, slopes in runs
+        for part in np.array_split(np.arange(len(t)), -(-len(t) // BLOCK))
+    ]
+    if (count := sum(len(t) for t, _ in blocks)) <= MOST_SLOPES:
+        return blocks
+    spread = np.linspace(0, len(blocks) - 1, len(blocks) * MOST_SLOPES // count)
+    sharpest = np.argmax([(abs(np.diff(s, axis=0)).T / abs(np.diff(t))).max() for t, s in blocks])
+    return [blocks[i] for i in np.unique([*spread.round().astype(int), sharpest])]
+
+
+def _gaussian_terms(gram: torch.Tensor, noise: torch.Tensor, slopes: torch.Tensor) -> tuple[Any, Any]:
+    """log det K, and sᵀ K⁻¹ s for each column of `slopes`; K is `gram` with its diagonal times 1 + noise."""
+    factor, failed = torch.linalg.cholesky_ex(gram + torch.diag(noise * gram.diagonal()))
+    squares = torch.linalg.solve_triangular(factor, slopes, upper=False).square().sum(0)
+    return torch.inf if failed else 2 * factor.diagonal().log().sum(), squares
 
 
 def _time_power(part: Kernel, name: str) -> int:

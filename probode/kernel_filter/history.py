@@ -7,19 +7,14 @@ from scipy.linalg.lapack import dtrtrs
 
 from probode.arrays import Floats
 from probode.filter.sites import Moments, Site
-from probode.kernel_filter.prior import (
-    MEMORY_LIMIT,
-    ROUNDING,
-    SLOPE,
-    VALUE,
-    NotPositiveDefinite,
-    Prior,
-    low_rank_root,
-)
-from probode.kernel_filter.rows import append_site, fill_cross, fill_moments
+from probode.kernel_filter.prior import MEMORY_LIMIT, ROUNDING, SLOPE, VALUE, NotPositiveDefinite, Prior
+from probode.kernel_filter.rows import append_site, fill_cross, fill_moments, substitute
+from probode.kernel_filter.sampling import check_room, unexplained_root
+from probode.polynomials import intervals
 
 MOST_ROUNDING = 1e-6
 CHUNK = 2**15  # kernel values computed together: they stay in the cache
+FEW_VECTORS = 8  # more repay BLAS for its calls, and for repacking its operands
 
 
 class History:
@@ -53,29 +48,23 @@ class History:
         k = self.prior.blocks(self.times[: n + 1], t)
         self._variances = k[..., n]
         self._solved, self._first = self.explained(k[VALUE, :, :n], k[SLOPE, :, :n])
-        shape = self._solved.shape[:2]
-        self._predicted = Moments(np.empty(shape), np.empty((*shape, 2 * size)))
-        fill_moments(self._variances, self._solved, self.whitened, *self._predicted)
+        self._predicted = self._moments()
         return self._predicted
+
+    def _moments(self) -> Moments:
+        solved, (groups, rows, used) = self._solved, self._solved.shape
+        if rows > FEW_VECTORS:
+            prior = np.kron(self._variances, np.eye(self.prior.size))
+            return Moments((solved @ self.whitened[:, :used, None])[..., 0], prior - solved @ solved.mT)
+        moments = Moments(np.empty((groups, rows)), np.empty((groups, rows, rows)))
+        fill_moments(self._variances, solved, self.whitened, *moments)
+        return moments
 
     def observe(self, site: Site) -> None:
         """Condition on a site at the time last predicted."""
         self.sites.append(Site(*map(np.ascontiguousarray, site)))
         while self.count <= len(self.sites):
-            site, (value, slope) = self.sites[self.count - 1], self._variances.diagonal().tolist()
-            floors = self.rounding * value, (self.rounding + self.prior.jitter) * slope
-            self.weights[:, self.count] = -site.jacobian
-            self.count += 1
-            if not append_site(
-                site[:],
-                self._predicted[:],
-                self._solved,
-                self._first,
-                floors,
-                self.factor,
-                self.whitened,
-                self._scratch,
-            ):
+            if not self._append(self.sites[self.count - 1]):
                 # Rounding error has outgrown the noise, so L is spoilt: start again with more.
                 self.rounding, self.count = 10 * self.rounding, 1
                 if self.rounding > MOST_ROUNDING:
@@ -83,12 +72,18 @@ class History:
             if self.count <= len(self.sites):
                 self.predict(self.times[self.count])
 
+    def _append(self, site: Site) -> bool:
+        value, slope = self._variances.diagonal().tolist()
+        floors = self.rounding * value, (self.rounding + self.prior.jitter) * slope
+        self.weights[:, self.count] = -site.jacobian
+        self.count += 1
+        prediction = self._predicted[:], self._solved, self._first
+        return append_site(site[:], *prediction, floors, self.factor, self.whitened, self._scratch)
+
     def _reserve(self, sites: int) -> None:
         more, size = sites - len(self.times), self.prior.size
-        self.times, self.whitened = (
-            np.pad(self.times, (0, more)),
-            np.pad(self.whitened, [(0, 0), (0, more * size)]),
-        )
+        self.times = np.pad(self.times, (0, more))
+        self.whitened = np.pad(self.whitened, [(0, 0), (0, more * size)])
         self.weights = np.pad(self.weights, [(0, 0), (0, more), (0, 0), (0, 0)])
         factor = np.zeros((self.prior.groups, sites * size + 1, sites * size))  # `solve` needs a spare row
         used = self.count * size
@@ -105,18 +100,19 @@ class History:
         first = fill_cross(
             np.ascontiguousarray(of_values), np.ascontiguousarray(of_slopes), self.weights, cross
         )
-        self.solve(cross[..., first:], first)
+        if q * size <= FEW_VECTORS:
+            substitute(self.factor, cross, first)
+        else:
+            self.solve(cross[..., first:], first)
         return cross, first
 
     def solve(self, vectors: Floats, first: int = 0, transposed: bool = False) -> Floats:
         """Overwrite each row of `vectors` with L⁻¹ (or L⁻ᵀ) times it, for L from row `first` on."""
         width, count = self.factor.shape[2], vectors.shape[2]
         for buffer, rows in zip(self.factor, vectors):
-            # A stretch of the buffer is contiguous, so LAPACK reads it without a copy. Its routine
-            # for several vectors repacks L, which two vectors do not repay.
+            # A stretch of the buffer is contiguous, so LAPACK reads it without a copy.
             factor = buffer.ravel()[first * (width + 1) :][: count * width].reshape(count, width).T
-            for part in rows if len(rows) <= 2 else [rows.T]:
-                part[:] = dtrtrs(factor, part, trans=not transposed, lda=width)[0]
+            rows.T[:] = dtrtrs(factor, rows.T, trans=not transposed, lda=width)[0]
         return vectors
 
     def mean_square(self) -> Floats:
@@ -168,11 +164,12 @@ class HistoryPosterior:
 
     def deviations(self, t: Floats, draw: Callable[[int], Floats]) -> Floats:
         """Joint draws of g about the mean, (len(t), d, count); `draw(k)` gives (k, count) unit normals."""
-        prior = np.kron(self.prior.blocks(t[:, None], t)[VALUE, VALUE], np.eye(self.prior.size))
-        draws = []
-        for explained in self._explained(t, VALUE).reshape(self.prior.groups, len(prior), -1):
-            root = low_rank_root(prior - explained @ explained.T, prior.diagonal())
-            draws.append((root @ draw(root.shape[1])).reshape(len(t), self.prior.size, -1))
+        size, draws = self.prior.size, []
+        check_room(len(t) * size * self.whitened.size)
+        explained = np.concatenate([self._explained(part, VALUE) for part in self._chunks(t)], axis=1)
+        for rows in explained.reshape(self.prior.groups, len(t) * size, -1):
+            root = unexplained_root(self.prior, t, rows)
+            draws.append((root @ draw(root.shape[1])).reshape(len(t), size, -1))
         return np.concatenate(draws, axis=1)
 
     def cavities(self) -> Moments:
@@ -195,8 +192,7 @@ class HistoryPosterior:
             self.prior.groups, len(t), size, len(self.times) * size
         )
         if not self.smooth:
-            direction = np.sign(self.times[-1] - self.times[0]) or 1.0
-            last = np.maximum(np.searchsorted(direction * self.times, direction * t), 1)
+            last = np.where(t == self.times[0], 1, intervals(self.times[1:], t) + 2)  # t0 stands twice
             explained *= (np.arange(len(self.times)).repeat(size) <= last[:, None])[:, None]
         return explained
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg.lapack import dpstrf
 
 from probode.arrays import Floats, Indices
 from probode.kernels.formulas import Covariance
@@ -46,10 +45,3 @@ class Prior:
         """The covariance of two lists of values and slopes: (len(s), len(t))."""
         rows, columns = np.arange(len(s))[:, None], np.arange(len(t))
         return self.blocks(s[:, None], t)[s_orders[:, None], t_orders, rows, columns]
-
-
-def low_rank_root(cov: Floats, prior_variance: Floats) -> Floats:
-    """R with R Rᵀ = cov, less the directions that hold only the rounding error of prior minus explained."""
-    unit = np.sqrt(np.maximum(prior_variance, np.finfo(float).tiny))
-    factor, pivots, rank, _ = dpstrf(cov / unit / unit[:, None], tol=ROUNDING, lower=True)
-    return unit[:, None] * np.tril(factor[:, :rank])[np.argsort(pivots)]

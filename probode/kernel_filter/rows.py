@@ -46,6 +46,16 @@ def _forgotten(rows: Floats) -> int:
 
 
 @entry_point
+def substitute(factor: Floats, vectors: Floats, first: int) -> None:
+    """Overwrite each group's `vectors`, which are zero before column `first`, with L⁻¹ times them."""
+    for group, rows in enumerate(vectors):
+        for n in range(first, vectors.shape[2]):
+            lower = factor[group, n]
+            for row in rows:
+                row[n] = (row[n] - _dot(lower[first:n], row[first:])) / lower[n]
+
+
+@entry_point
 def fill_moments(prior: Floats, solved: Floats, whitened: Floats, mean: Floats, cov: Floats) -> None:
     """The Gaussian of (g, g'), from its `prior` covariance (2, 2) and V = `solved`: V w and prior - V Vᵀ."""
     size = solved.shape[1] // 2
@@ -100,7 +110,7 @@ def append_site(
 
 @vectorised
 def _dot(a: Floats, b: Floats) -> float:
-    """Over the length of `a`."""
+    """Over the length of `a`. On long rows the compiler's own loop is quicker than `vectors.dot`."""
     total = 0.0
     for i in range(len(a)):
         total += a[i] * b[i]

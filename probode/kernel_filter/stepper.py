@@ -5,6 +5,7 @@ import math
 from functools import partial
 
 import numpy as np
+from gpytorch.kernels import Kernel
 
 from probode.arrays import Floats
 from probode.calibration.following import follow, is_stiff
@@ -13,11 +14,10 @@ from probode.filter.start import initial_series
 from probode.inputs import InitialValueProblem
 from probode.kernel_filter.filter import KernelFilter
 from probode.kernel_filter.fit import Run, fit, private_copy
-from probode.kernel_filter.history import History
 from probode.kernel_filter.pilot import Pilot, run_pilot
-from probode.kernel_filter.prior import MEMORY_LIMIT, SLOPE, VALUE, NotPositiveDefinite, Prior
+from probode.kernel_filter.prior import SLOPE, VALUE, NotPositiveDefinite, Prior
 from probode.kernel_filter.process import KernelProcess, mean_of
-from probode.kernel_filter.window import Window
+from probode.kernel_filter.room import Room
 from probode.kernels.integrated import IntegratedOUKernel, IntegratedWienerKernel
 from probode.kernels.translate import ANALYTIC, ROUGH, WITHOUT_CONSTANTS, contains, covariance
 from probode.posterior import Piece
@@ -31,8 +31,6 @@ from probode.stepping.from_python import judge_step, propose_step, watch_events
 FITTED_JITTER, SMOOTH_JITTER, ROUGH_JITTER = 1e-13, 1e-10, 1e-14
 PILOT_RTOL = 1e-9  # its slopes must be more accurate than the jitter
 FINEST = 1e-8  # the least tolerance, as a share of the amplitude: smaller steps gain nothing
-PACE_ROWS = 512  # rows of the factor between two checks that the solve can finish
-FEWEST_STEPS = 50  # for which an adaptive solve must have room
 SETTLED = 1e-4  # the share of its largest slope below which a solution has come to rest
 
 
@@ -43,18 +41,11 @@ class KernelStepper:
         if options.linearization == "auto":
             options = dataclasses.replace(options, linearization="EK1")
         self.options, self.problem, self.course = options, problem, course
-        self.kernel = private_copy(options.prior)
+        self.kernel = _own_kernel(options, problem)
         self.rough = contains(self.kernel, ROUGH)
-        self.needs_level = options.fit and contains(self.kernel, WITHOUT_CONSTANTS)
-        _refuse_unsuitable(options, problem, contains(self.kernel, ANALYTIC) and not self.rough)
-        for part in self.kernel.modules():
-            if isinstance(part, IntegratedWienerKernel | IntegratedOUKernel) and part.origin is None:
-                part.origin = problem.t0
-        covariance(self.kernel, np)  # refuses a kernel without a derivative before any work is done
         d = max(len(problem.y0), 1)
         self.size = 1 if options.linearization in ("EK0", "DiagonalEK1") else d
-        self.may_end_early = course.events is not None and np.isfinite(course.events.allowed).any()
-        self.most_steps = self._most_steps(d // self.size)
+        self.room = Room(options, problem, course, d // self.size, self.size)
         self.rng, self.amplitudes = np.random.default_rng(problem.rng), np.ones(d)
         self.jitter = ROUGH_JITTER if self.rough else SMOOTH_JITTER
         self.pilot = Pilot([], problem.t_end, "")
@@ -68,35 +59,6 @@ class KernelStepper:
     @property
     def name(self) -> str:
         return f"{self.options.linearization} on {type(self.kernel).__name__}"
-
-    def _most_steps(self, groups: int) -> int:
-        options, problem = self.options, self.problem
-        if options.window is None:
-            most = History.most_steps(groups, self.size)
-        else:
-            most = Window.most_steps(groups, self.size, options.window, options.smooth)
-        needed = (
-            self._fixed_steps(problem.t0, problem.t_end)
-            if problem.fixed and not self.may_end_early
-            else FEWEST_STEPS
-        )
-        if needed > most:
-            raise ValueError(f"the solve needs at least {needed:.0f} steps, but {self._limit(most)}")
-        return most
-
-    def _fixed_steps(self, start: float, end: float) -> float:
-        step = self.problem.step
-        if step is None:
-            return 0
-        return len(step) - 1 if isinstance(step, np.ndarray) else abs(end - start) / step
-
-    def _limit(self, most: int) -> str:
-        remedy = "a `window`" if self.options.window is None else "a smaller `window`"
-        return (
-            f"a kernel prior has memory ({MEMORY_LIMIT / 2**30:g} GiB) for {max(most, 0)} steps of this "
-            f"system. Give GPFilter {remedy}, or use a Markov prior from probode.priors, which takes "
-            "linear time and memory."
-        )
 
     def _fit(self, runs: list[Run]) -> None:
         y0, fitted = self.problem.y0, np.zeros_like(self.amplitudes)
@@ -122,7 +84,8 @@ class KernelStepper:
     def start(self, y: Floats) -> None:
         options, problem, clock = self.options, self.problem, self.course.clock
         t, blocks = float(clock["t"]), covariance(self.kernel, np)
-        level_variance = float(blocks(np.array(t), np.array(t)).value_value) * self.needs_level
+        needs_level = options.fit and contains(self.kernel, WITHOUT_CONSTANTS)
+        level_variance = float(blocks(np.array(t), np.array(t)).value_value) * needs_level
         scale = self.amplitudes * math.sqrt(options.diffusion)
         prior = Prior(blocks, y * options.fit, scale, level_variance, self.jitter, self.size)
         variances = prior.blocks(np.array(t), np.array(t)).diagonal()
@@ -135,8 +98,7 @@ class KernelStepper:
         if not problem.fixed:
             h = initial_series(problem.field, t, y, 2, h, tolerance).h
         self.course.begin(abs(h), exponent=5, growth=2.0)
-        steps = min(self._fixed_steps(t, clock["stop"]), 4 * PACE_ROWS // self.size, self.most_steps)
-        self.filter = KernelFilter(options, problem, prior, t, y, math.ceil(steps) + 1, self.rng)
+        self.filter = KernelFilter(options, problem, prior, t, y, self.room.first_steps(), self.rng)
         self.process, self.handed_over = KernelProcess(), 0
 
     def advance(self) -> Piece | None:
@@ -164,19 +126,14 @@ class KernelStepper:
         error = 0.0 if fixed else self._error()
         if error <= 1 and not run.linearize():
             error = math.nan
-        if judge_step(course.control, t, error):
-            run.accept()
-            if course.events is not None:
-                watch_events(course.control, course.watched_field, run.latest())
-            if (
-                course.clock["status"] == control.RUNNING
-                and self._cannot_finish()
-                and (fixed or not self._restart_at_rest())
-            ):
-                self._fail(
-                    "its steps are too small to reach the end, as on a stiff problem; "
-                    + self._limit(self.most_steps)
-                )
+        if not judge_step(course.control, t, error):
+            return
+        run.accept()
+        if course.events is not None:
+            watch_events(course.control, course.watched_field, run.latest())
+        stuck = course.clock["status"] == control.RUNNING and self.room.cannot_finish(run.times)
+        if stuck and (fixed or not self._restart_at_rest()):
+            self._fail(f"its steps are too small to reach the end, as on a stiff problem; {self.room}")
 
     def _error(self) -> float:
         y, error = self.filter.local_error()
@@ -186,17 +143,6 @@ class KernelStepper:
         errors = caution * error / (self.problem.scale(y) + FINEST * self.amplitudes)
         norm = float(np.hypot.reduce(errors, initial=0)) / math.sqrt(len(y))
         return norm if math.isfinite(norm) else math.nan
-
-    def _cannot_finish(self) -> bool:
-        times, clock = self.filter.times, self.course.clock
-        steps = len(times) - 1
-        if self.problem.fixed or steps % max(PACE_ROWS // self.size, 32):
-            return steps >= self.most_steps
-        remaining, most = abs(clock["stop"] - times[-1]), self.most_steps
-        overall, lately = (n * remaining / abs(times[-1] - times[-1 - n]) for n in (steps, steps // 4))
-        stalled = lately > 10 * max(overall, most)
-        hopeless = stalled or steps + min(overall, lately) > 1.5 * most
-        return steps >= most or (hopeless and not self.may_end_early)
 
     def _fail(self, reason: str) -> None:
         """Hand over the steps so far, and then end the solve."""
@@ -220,17 +166,25 @@ class KernelStepper:
         return Piece(t, curve if options.smooth else mean, self.process, curve, is_stiff(self.problem, curve))
 
 
-def _refuse_unsuitable(options: GPFilter, problem: InitialValueProblem, analytic: bool) -> None:
-    if any(
-        part.batch_shape or (part.ard_num_dims or 1) > 1
-        for part in options.prior.modules()
-        if hasattr(part, "ard_num_dims")
-    ):
+def _own_kernel(options: GPFilter, problem: InitialValueProblem) -> Kernel:
+    _refuse_unsuitable(options, problem)
+    kernel = private_copy(options.prior)
+    for part in kernel.modules():
+        if isinstance(part, IntegratedWienerKernel | IntegratedOUKernel) and part.origin is None:
+            part.origin = problem.t0
+    covariance(kernel, np)  # refuses a kernel without a derivative before any work is done
+    return kernel
+
+
+def _refuse_unsuitable(options: GPFilter, problem: InitialValueProblem) -> None:
+    parts = [part for part in options.prior.modules() if isinstance(part, Kernel)]
+    if any(part.batch_shape or (part.ard_num_dims or 1) > 1 for part in parts):
         raise ValueError("`prior` must be one kernel on time, without `batch_shape` or `ard_num_dims`")
     if problem.mass is not None or problem.invariants is not None:
         raise ValueError("`mass` and `invariants` need a Markov prior, not a kernel")
     if options.structure == "kronecker" or options.calibration == "step":
         raise ValueError("structure='kronecker' and calibration='step' need a Markov prior, not a kernel")
+    analytic = contains(options.prior, ANALYTIC) and not contains(options.prior, ROUGH)
     if analytic and options.linearization == "EK0" and options.noise is None:
         raise ValueError(
             "EK0 without noise diverges on an infinitely smooth kernel such as RBF, however small the step. "

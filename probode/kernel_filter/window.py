@@ -10,12 +10,14 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg.lapack import dpotrf, dpotrs, dtrtrs
+from scipy.linalg.lapack import dpotrf, dtrtrs
 
 from probode.arrays import Floats, Indices
 from probode.filter.drift import triangular
 from probode.filter.sites import Moments, Site
-from probode.kernel_filter.prior import MEMORY_LIMIT, SLOPE, VALUE, NotPositiveDefinite, Prior, low_rank_root
+from probode.kernel_filter.prior import MEMORY_LIMIT, SLOPE, VALUE, NotPositiveDefinite, Prior
+from probode.kernel_filter.sampling import unexplained_root
+from probode.polynomials import intervals
 
 CHECKPOINT_SPACING = 64  # steps between the smoothed covariances that are kept
 STEP_OVERHEAD = 1000  # bytes of Python objects
@@ -90,8 +92,9 @@ class Window:
         groups, size = self.prior.groups, self.prior.size
         nodes = self.times[-self.slopes :]
         self._layout = layout(len(nodes), len(nodes) == self.slopes, size)
-        self._times = np.array([*nodes, t])[self._layout.nodes]
-        factor, old = _prior_factor(self.prior, self._times, self._layout.orders), len(nodes) + 1
+        self._times, orders = np.array([*nodes, t])[self._layout.nodes], self._layout.orders
+        factor = _prior_factor(self.prior, self.prior.gram(self._times, orders, self._times, orders), orders)
+        old = len(nodes) + 1
         gain = dtrtrs(factor[:old, :old], factor[old:, :old].T, lower=True, trans=True)[0].T
         rows, known = len(factor) * size, old * size
         self._mean = np.concatenate([self.mean, _mix(gain, self.mean)], axis=1)
@@ -187,9 +190,9 @@ class WindowPosterior:
         covs = np.empty((len(t), groups, size, size))
         segments = self._segments(t)
         for (index, at), variables in zip(segments.items(), self._roots(list(segments))):
-            gain, cross = self._gain(index, t[at], order)
+            gain, explained = self._gain(index, t[at], order)
             root = _mix(gain, variables).reshape(groups, len(at), size, -1)
-            rest = self.prior.blocks(t[at], t[at])[order, order] - (gain * cross).sum(axis=1)
+            rest = self.prior.blocks(t[at], t[at])[order, order] - (explained**2).sum(axis=1)
             covs[at] = (root @ root.mT + rest[:, None, None] * np.eye(size)).transpose(1, 0, 2, 3)
         return covs
 
@@ -208,10 +211,8 @@ class WindowPosterior:
             variables = step.extend(variables[:, :kept])
             variables[:, step.layout.kept_first[kept:]] += spread(step.rest)
             if (at := segments.get(index)) is not None:
-                gain, cross = self._gain(index, t[at], VALUE)
-                prior = self.prior.blocks(t[at, None], t[at])[VALUE, VALUE]
-                root = low_rank_root(prior - gain @ cross.T, prior.diagonal())
-                count = variables.shape[2]
+                gain, explained = self._gain(index, t[at], VALUE)
+                root, count = unexplained_root(self.prior, t[at], explained), variables.shape[2]
                 rest = _mix(root, draw(groups * root.shape[1] * size).reshape(groups, -1, count))
                 part = (_mix(gain, variables) + rest).reshape(groups, len(at), size, count)
                 parts.append((at, part.transpose(1, 0, 2, 3).reshape(len(at), -1, count)))
@@ -220,23 +221,21 @@ class WindowPosterior:
 
     def _segments(self, t: Floats) -> dict[int, Indices]:
         """The steps that serve the times, last first, each with their positions in `t`."""
-        direction = np.sign(self.times[-1] - self.times[0])
-        interval = np.searchsorted(direction * self.times[1:], direction * t)
-        index = np.minimum(interval + self.lag, len(self.steps) - 1)
+        index = np.minimum(intervals(self.times, t) + self.lag, len(self.steps) - 1)
         order = np.argsort(index, kind="stable")
         steps, starts = np.unique(index[order], return_index=True)
         return dict(zip(steps[::-1].tolist(), np.split(order, starts[1:])[::-1]))
 
     def _gain(self, index: int, t: Floats, order: int) -> tuple[Floats, Floats]:
-        """The prior's regression of g^(order)(t) on a step's variables, and its covariance with them."""
-        step = self.steps[index]
-        cross = self.prior.gram(t, np.full(len(t), order), step.times, step.layout.orders)
-        factor = _prior_factor(self.prior, step.times, step.layout.orders)
-        return dpotrs(factor, cross.T, lower=True)[0].T, cross
+        """The prior's regression of g^(order)(t) on a step's variables, and a root of what they explain."""
+        times, orders = self.steps[index].times, self.steps[index].layout.orders
+        gram = self.prior.gram(times, orders, np.append(times, t), np.append(orders, np.full(len(t), order)))
+        factor = _prior_factor(self.prior, gram[:, : len(times)], orders)
+        explained = dtrtrs(factor, gram[:, len(times) :], lower=True)[0]
+        return dtrtrs(factor, explained, lower=True, trans=True)[0].T, explained.T
 
 
-def _prior_factor(prior: Prior, times: Floats, orders: Indices) -> Floats:
-    gram = prior.gram(times, orders, times, orders)
+def _prior_factor(prior: Prior, gram: Floats, orders: Indices) -> Floats:
     gram.flat[:: len(gram) + 1] *= 1 + np.where(orders, prior.jitter, LEVEL_JITTER)
     factor, failed = dpotrf(gram, lower=True)
     if failed:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from math import factorial, pi, sqrt
 from typing import Any, NamedTuple
 
+from probode.classical.exponential import exponential_variance
+
 Array = Any  # a NumPy array or a tensor, as `xp` says
 
 
@@ -145,16 +147,9 @@ def integrated_ou(xp: Any, s: Array, t: Array, origin: float, rate: Array) -> Bl
         """How far a unit slope carries the value in time x."""
         return xp.expm1(rate * x) / rate
 
-    def value_variance(x: Array) -> Array:
-        z = rate * x
-        small = abs(z) < 0.5  # where the closed form cancels
-        series: Array = 0.0
-        for n in range(21, 2, -1):
-            series = series * (z * small) + (2 ** (n - 1) - 2) / factorial(n)
-        return xp.where(small, x**3 * series, (x - 2 * travel(x) + travel(2 * x) / 2) / rate**2)
-
     def driven(shared: Array, s_beyond: Array, t_beyond: Array) -> Blocks:
-        value, mixed, slope = value_variance(shared), travel(shared) ** 2 / 2, travel(2 * shared) / 2
+        value = exponential_variance(xp, rate, shared)
+        mixed, slope = travel(shared) ** 2 / 2, travel(2 * shared) / 2
         s_travel, t_travel = travel(s_beyond), travel(t_beyond)
         s_decay, t_decay = xp.exp(rate * s_beyond), xp.exp(rate * t_beyond)
         return Blocks(

@@ -152,7 +152,7 @@ def test_inconsistent_weights_have_order_zero():
     ("changes", "message"),
     [
         ({"A": [[0, 0]]}, "`A` must be square"),
-        ({"A": [[0], [1, 0]]}, "`A` must be a rectangular"),
+        ({"A": [[0], [1, 0]]}, "`A` must be a number or a regular array"),
         ({"A": [[0, 0], [1j, 0]]}, "complex"),
         ({"b": [1]}, "`b` must have length 2"),
         ({"b": [np.nan, 1]}, "`b` must be finite"),
@@ -163,7 +163,7 @@ def test_inconsistent_weights_have_order_zero():
     ],
 )
 def test_a_tableau_checks_itself(changes, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         ButcherTableau(**{"A": [[0, 0], [1, 0]], "b": [0.5, 0.5], **changes})
 
 

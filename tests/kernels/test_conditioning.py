@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from gpytorch.kernels import MaternKernel
+from gpytorch.kernels import MaternKernel, RBFKernel
 
 from probode.filter.sites import Site
 from probode.kernel_filter.history import History
 from probode.kernel_filter.prior import SLOPE, VALUE, Prior
+from probode.kernel_filter.sampling import unexplained_root
 from probode.kernel_filter.window import Window
 from probode.kernels.translate import covariance
 
@@ -95,3 +96,15 @@ def test_window_draws_match_its_marginals(window):
     np.testing.assert_allclose(
         posterior.mean(nodes - 1e-10, VALUE), posterior.mean(nodes + 1e-10, VALUE), atol=1e-6
     )
+
+
+@pytest.mark.parametrize(("kernel", "most_rank"), [(RBFKernel(), 60), (MaternKernel(1.5), 1400)])
+def test_the_root_of_many_times_is_that_of_the_dense_covariance(kernel, most_rank):
+    prior = Prior(covariance(kernel.double(), np), np.zeros(2), np.ones(2), 0.5, 0.0, size=2)
+    t, seen = np.random.default_rng(0).uniform(0, 4, 700).round(3), np.array([0.5, 2.0, 3.0])
+    k = lambda s, t: np.kron(prior.blocks(s[:, None], t)[VALUE, VALUE], np.eye(2))
+    mixed = np.random.default_rng(1).normal(size=(4, 6))
+    explained = np.linalg.solve(np.linalg.cholesky(mixed @ k(seen, seen) @ mixed.T), mixed @ k(seen, t)).T
+    root = unexplained_root(prior, t, explained)
+    np.testing.assert_allclose(root @ root.T, k(t, t) - explained @ explained.T, rtol=0, atol=1e-9)
+    assert root.shape[1] <= most_rank
