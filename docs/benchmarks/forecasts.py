@@ -1,10 +1,12 @@
 """Compare every forecaster and the GP filter: python docs/benchmarks/forecasts.py [--cache FOLDER]
 
 Prints the tables of docs/forecasting.md, and draws its figures beside this file. The fits take about
-half an hour on one core; with --cache they are kept, so that an interrupted run can go on.
+40 minutes on one core; with --cache they are kept, so that an interrupted run can go on.
+After a change to the solver, --filter rewrites the page's rows of the GP filter in seconds, and fits nothing.
 """
 
 import argparse
+import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +21,7 @@ import probode
 from probode import diagnostics, forecast
 from probode.forecast import Forecast, OneShotLSTM, RecursiveLSTM
 
+PAGE = Path(__file__).parents[1] / "forecasting.md"
 POINTS, TRAINING, HORIZON = 3000, 2000, 100
 
 CAVEATS = """\
@@ -190,10 +193,12 @@ class Bench:
         return results | {FILTER: [[self.run_filter(problem)] for problem in problems]}
 
 
+def line(row):
+    return "| " + " | ".join(row) + " |"
+
+
 def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(row) + " |")
-    print()
+    print(*map(line, (header, ["---"] * len(header), *rows)), sep="\n", end="\n\n")
 
 
 def number(value, digits=2):
@@ -202,14 +207,33 @@ def number(value, digits=2):
     return f"{value:.0e}".replace("e-0", "e-") if value < 1e-3 else f"{float(f'{value:.{digits}g}'):g}"
 
 
+def median_errors(runs):
+    return np.concatenate([np.median([run.error for run in seeds], axis=0) for seeds in runs])
+
+
+def bars_row(name, runs):
+    scores = [np.median([run.bars[:2] for run in seeds], axis=0) for seeds in runs]
+    every = [run for seeds in runs for run in seeds]
+    holds = f"{sum(run.bars.holds for run in every)} of {len(every)}"
+    cells = [f"{coverage:.0%} / {number(width)}" for coverage, width in scores]
+    return [name, *cells, holds, number(max(run.seconds for run in every))]
+
+
+def rewrite_filter_rows(bench):
+    """The page has three: errors on the five problems, errors on the further ones, and bars."""
+    five, further = (bench.compare({}, problems, None)[FILTER] for problems in (PROBLEMS, FURTHER_PROBLEMS))
+    rows = [[FILTER, *map(number, median_errors(runs))] for runs in (five, further)]
+    lines = [line(row) for row in (*rows, bars_row(FILTER, five))]
+    print(*lines, sep="\n")
+    text = re.sub(rf"(?m)^\| {FILTER} \|.*$", lambda _: lines.pop(0), PAGE.read_text(encoding="utf-8"))
+    PAGE.write_text(text, encoding="utf-8")
+
+
 def print_errors(title, problems, results, reported=None):
     """Print the median error over the seeds, and where autoregression beats the default LSTM."""
     print(f"## {title}: error in percent\n")
     series = [name for problem in problems for name in problem.series]
-    errors = {
-        name: np.concatenate([np.median([run.error for run in seeds], axis=0) for seeds in runs])
-        for name, runs in results.items()
-    }
+    errors = {name: median_errors(runs) for name, runs in results.items()}
     rows = [[name, *map(number, values)] for name, values in errors.items()]
     lstm = next(iter(results))
     worst = np.concatenate([np.max([run.error for run in seeds], axis=0) for seeds in results[lstm]])
@@ -223,13 +247,7 @@ def print_errors(title, problems, results, reported=None):
 
 def print_bars(title, problems, results):
     print(f"## {title}: median coverage / width of the bars, and CPU time\n")
-    rows = []
-    for name, runs in results.items():
-        scores = [np.median([run.bars[:2] for run in seeds], axis=0) for seeds in runs]
-        every = [run for seeds in runs for run in seeds]
-        holds = f"{sum(run.bars.holds for run in every)} of {len(every)}"
-        cells = [f"{coverage:.0%} / {number(width)}" for coverage, width in scores]
-        rows.append([name, *cells, holds, number(max(run.seconds for run in every))])
+    rows = [bars_row(name, runs) for name, runs in results.items()]
     print_table(["", *(problem.name for problem in problems), "hold", "slowest fit (s)"], rows)
 
 
@@ -272,10 +290,13 @@ def main():
     parser.add_argument(
         "--cache", type=Path, help="a folder to keep the fits in; empty it when the code changes"
     )
-    cache = parser.parse_args().cache
-    if cache:
-        cache.mkdir(parents=True, exist_ok=True)
-    bench = Bench(cache)
+    parser.add_argument("--filter", action="store_true", help="only rewrite the page's rows of the GP filter")
+    arguments = parser.parse_args()
+    if arguments.cache:
+        arguments.cache.mkdir(parents=True, exist_ok=True)
+    bench = Bench(arguments.cache)
+    if arguments.filter:
+        return rewrite_filter_rows(bench)
     print(CAVEATS, end="\n\n")
     for steps, lstms in LSTMS.items():
         title = f"{steps} points at a time"

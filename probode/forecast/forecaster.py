@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.types import FileLike
 
-from probode.forecast.series import read_series, require_count
-from probode.forecast.uncertainty import backtest, change_by_lead, forecast_std, is_on_new_ground
+from probode.forecast.series import check_count, read_series, root_mean_square
+from probode.forecast.uncertainty import DRIFTING, TRENDING, backtest, change_by_lead, forecast_std, novelty
 
 FILE_FORMAT = "probode.forecast"
-FILE_VERSION = 1
+FILE_VERSION = 2  # `tests/stored/` has files of each, which must open for ever
 
 
 class Forecast(NamedTuple):
@@ -39,7 +39,7 @@ class Forecast(NamedTuple):
     std: NDArray[np.float64]
 
 
-class Layout(NamedTuple):
+class Cuts(NamedTuple):
     """How a forecaster cuts up a series."""
 
     window: int  # the points that it reads
@@ -56,7 +56,7 @@ class Summary(NamedTuple):
     last_window: Tensor  # (window, d)
     backtest_error: Tensor  # (leads, d)
     change: Tensor  # (leads, d)
-    new_ground: bool
+    novelty: int
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -96,8 +96,13 @@ class Forecaster(ABC):
             raise ValueError(f"`validation` must be above 0 and at most 0.5, not {self.validation!r}.")
         self._fitted: tuple[nn.Module, Summary] | None = None
 
+    def _check_counts(self, names: str = "", optional: str = "") -> None:
+        """Make positive ints of the settings in `names`, and of those in `optional` that are given."""
+        for name in names.split() + [name for name in optional.split() if getattr(self, name) is not None]:
+            setattr(self, name, check_count(getattr(self, name), name))
+
     @abstractmethod
-    def _layout(self, length: int) -> Layout:
+    def _cuts(self, length: int) -> Cuts:
         """How to cut up a series of `length` points."""
 
     @abstractmethod
@@ -123,25 +128,13 @@ class Forecaster(ABC):
         -------
         self
         """
-        values = torch.tensor(read_series("y", y).T, device=self.device)
+        values = torch.tensor(read_series(y, "y").T, device=self.device)
         length, dimension = values.shape
-        if dimension > length:
-            raise ValueError(
-                f"`y` has {dimension} components but only {length} points, so it looks transposed: "
-                "arrays have shape (d, n), with time last."
-            )
-        if self._spare_points(length) < 0:
-            needed = length
-            while (spare := self._spare_points(needed)) < 0:
-                needed -= spare
-            raise ValueError(
-                f"`y` is too short: it has {length} points, and {type(self).__name__} needs at least "
-                f"{needed} with these settings."
-            )
+        self._check_size(length, dimension)
         centre = values.median(0).values
-        scale = _root_mean_square(values - centre)
+        scale = root_mean_square(values - centre)
         series = _standardise(values, centre, scale)
-        window, split = self._layout(length).window, self._split(length)
+        window, split = self._cuts(length).window, self._split(length)
 
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(int(np.random.default_rng(self.rng).integers(2**63)))
@@ -149,7 +142,7 @@ class Forecaster(ABC):
             self._train(model, series, split)
             error = backtest(lambda *task: model(*task).quantile(0.5, dim=0), series, split, window)
             self._refit(model, series)
-        growth = change_by_lead(series), is_on_new_ground(series, split, window)
+        growth = change_by_lead(series), novelty(series, split, window)
         self._fitted = model, Summary(length, centre, scale, series[-window:].clone(), error, *growth)
         return self
 
@@ -170,15 +163,13 @@ class Forecaster(ABC):
             ``mean`` and ``std``, each of shape (d, steps).
         """
         model, summary = self._require_fitted()
-        steps = require_count("steps", steps)
+        steps = check_count(steps, "steps")
         window = summary.last_window if history is None else self._read_history(history, summary)
         with torch.no_grad():
             members = model(window[None], steps)[:, 0]
         varies = summary.scale > 0
         mean = torch.where(varies, summary.scale * members.quantile(0.5, dim=0), window[-1]) + summary.centre
-        std = summary.scale * forecast_std(
-            members, summary.backtest_error, summary.change, summary.new_ground
-        )
+        std = summary.scale * forecast_std(members, summary.backtest_error, summary.change, summary.novelty)
         return Forecast(mean.T.cpu().numpy(), std.T.cpu().numpy())
 
     def save(self, file: FileLike) -> None:
@@ -203,10 +194,25 @@ class Forecaster(ABC):
         return settings | {"rng": self.rng if isinstance(self.rng, Integral) else None}
 
     def _split(self, length: int) -> int:
-        return length - max(math.ceil(self.validation * length), self._layout(length).target)
+        return length - max(math.ceil(self.validation * length), self._cuts(length).target)
 
     def _spare_points(self, length: int) -> int:
-        return self._split(length) + 1 - sum(self._layout(length))
+        return self._split(length) + 1 - sum(self._cuts(length))
+
+    def _check_size(self, length: int, dimension: int) -> None:
+        if dimension > length:
+            raise ValueError(
+                f"`y` has {dimension} components but only {length} points, so it looks transposed: "
+                "arrays have shape (d, n), with time last."
+            )
+        needed = length
+        while (spare := self._spare_points(needed)) < 0:
+            needed -= spare
+        if needed > length:
+            raise ValueError(
+                f"`y` is too short: it has {length} points, and {type(self).__name__} needs at least "
+                f"{needed} with these settings."
+            )
 
     def _require_fitted(self) -> tuple[nn.Module, Summary]:
         if self._fitted is None:
@@ -214,7 +220,7 @@ class Forecaster(ABC):
         return self._fitted
 
     def _read_history(self, history: Any, summary: Summary) -> Tensor:
-        values = read_series("history", history)
+        values = read_series(history, "history")
         window, dimension = summary.last_window.shape
         if len(values) != dimension:
             hint = " It looks transposed." if values.shape[1] == dimension else ""
@@ -251,10 +257,10 @@ def load(file: FileLike, *, device: str | torch.device = "cpu") -> Forecaster:
     content = torch.load(file, map_location=device, weights_only=True)
     if not isinstance(content, dict) or content.get("format") != FILE_FORMAT:
         raise ValueError(f"{file} is not a saved probode forecaster.")
-    if content["version"] != FILE_VERSION:
-        raise ValueError(
-            f"{file} has format version {content['version']}, but this probode reads version {FILE_VERSION}."
-        )
+    if content["version"] > FILE_VERSION:
+        raise ValueError(f"{file} has the later format version {content['version']}; upgrade to open it.")
+    if content["version"] == 1:
+        _from_version_1(content)
     forecaster = Forecaster._kinds[content["kind"]](**content["settings"], device=device)
     summary = Summary(**content["summary"])
     with torch.random.fork_rng(devices=[]):
@@ -264,10 +270,15 @@ def load(file: FileLike, *, device: str | torch.device = "cpu") -> Forecaster:
     return forecaster
 
 
-def _root_mean_square(values: Tensor) -> Tensor:
-    """Over time, without the overflow or underflow of squaring very large or small values."""
-    peak = values.abs().amax(0)
-    return peak * (values / peak).nan_to_num(0.0).square().mean(0).sqrt()
+def _from_version_1(content: dict[str, Any]) -> None:
+    """A `NeuralODE` had no members, an `ODERNN` one by default, and trends were the only novelty."""
+    settings, summary = content["settings"], content["summary"]
+    summary["novelty"] = TRENDING if summary.pop("new_ground") else DRIFTING
+    if content["kind"] == "NeuralODE":
+        settings["members"] = 1
+        content["weights"] = {f"0.{name}": value for name, value in content["weights"].items()}
+    elif "members" in settings:
+        settings["members"] = len({name.split(".")[0] for name in content["weights"]})
 
 
 def _standardise(values: Tensor, centre: Tensor, scale: Tensor) -> Tensor:

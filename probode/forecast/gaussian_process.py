@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from probode.forecast.forecaster import Forecaster, Layout
-from probode.forecast.series import default_window, require_count, roll, spread_windows, typical_change
+from probode.forecast.forecaster import Cuts, Forecaster
+from probode.forecast.series import default_window, roll, spread_windows, typical_change
 from probode.forecast.training import HeldOut, log_loss, minimise, train
 
 EXAMPLES = 400
@@ -90,15 +90,14 @@ class GaussianProcess(Forecaster):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.window is not None:
-            self.window = require_count("window", self.window)
+        self._check_counts(optional="window")
 
-    def _layout(self, length: int) -> Layout:
+    def _cuts(self, length: int) -> Cuts:
         window = self.window or default_window(length)
-        return Layout(window, max(window // 10, 1), FEWEST_EXAMPLES)
+        return Cuts(window, max(window // 10, 1), FEWEST_EXAMPLES)
 
     def _build(self, dimension: int, length: int) -> nn.Module:
-        window, outputs, _ = self._layout(length)
+        window, outputs, _ = self._cuts(length)
         examples = min(self._split(length) - window - outputs + 1, EXAMPLES)
         return WindowRegression(dimension, window, outputs, examples)
 

@@ -3,11 +3,12 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from probode.forecast.forecaster import Forecaster, Layout
-from probode.forecast.series import all_windows, require_count, roll
+from probode.forecast.forecaster import Cuts, Forecaster
+from probode.forecast.series import all_windows
 
 RANK_TOLERANCE = 1e-12
 
@@ -30,8 +31,8 @@ class Persistence(Forecaster):
     array([[4., 4.]])
     """
 
-    def _layout(self, length: int) -> Layout:
-        return Layout(window=1, target=1, examples=0)
+    def _cuts(self, length: int) -> Cuts:
+        return Cuts(window=1, target=1, examples=0)
 
     def _build(self, dimension: int, length: int) -> nn.Module:
         return LastValue()
@@ -45,8 +46,15 @@ class Recurrence(nn.Module):
         self.register_buffer("weights", torch.zeros(dimension, lags + 1))
 
     def forward(self, windows: Tensor, steps: int) -> Tensor:
-        slopes, intercept = self.weights[:, :-1].T, self.weights[:, -1]
-        return roll(lambda past: (past * slopes).sum(1, keepdim=True) + intercept, windows, steps)[None]
+        from scipy.linalg import hankel
+        from scipy.signal import lfilter
+
+        components = []
+        for weights, past in zip(self.weights.cpu().numpy(), windows.permute(2, 0, 1).cpu().numpy()):
+            by_lag, intercepts = weights[-2::-1], np.full((len(past), steps), weights[-1])
+            state = past[:, ::-1] @ hankel(by_lag)  # what the window adds to each of the next points
+            components.append(lfilter([1.0], np.append(1.0, -by_lag), intercepts, zi=state)[0])
+        return windows.new_tensor(np.stack(components, axis=-1))[None]
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,10 +80,10 @@ class Autoregression(Forecaster):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.lags = require_count("lags", self.lags)
+        self._check_counts("lags")
 
-    def _layout(self, length: int) -> Layout:
-        return Layout(window=self.lags, target=1, examples=self.lags + 1)
+    def _cuts(self, length: int) -> Cuts:
+        return Cuts(window=self.lags, target=1, examples=self.lags + 1)
 
     def _build(self, dimension: int, length: int) -> nn.Module:
         return Recurrence(dimension, self.lags)

@@ -11,10 +11,10 @@ from tqdm.auto import tqdm
 
 from probode.classical import ButcherTableau
 from probode.forecast.cells import ODERNN, AntisymmetricRNN, Unrolled
-from probode.forecast.forecaster import Forecaster, Layout
-from probode.forecast.network import Ensemble, Network, adam_epochs, lbfgs_epochs, refit_output_layer
-from probode.forecast.series import default_window, require_count, typical_change
-from probode.forecast.training import HeldOut, train
+from probode.forecast.forecaster import Cuts, Forecaster
+from probode.forecast.network import Network, adam_epochs, lbfgs_epochs, refit_output_layer
+from probode.forecast.series import default_window, typical_change
+from probode.forecast.training import FEWEST_EXAMPLES, MEMBERS, HeldOut, Members, train
 
 LAYERS: dict[str, Callable[..., nn.Module]] = {
     "lstm": partial(nn.LSTM, batch_first=True),
@@ -24,8 +24,6 @@ LAYERS: dict[str, Callable[..., nn.Module]] = {
     "antisymmetricrnn": partial(Unrolled, AntisymmetricRNN),
 }
 PATCHES_PER_WINDOW = 10
-FEWEST_EXAMPLES = 32
-MEMBERS = 5
 
 # What both models of Renaud and Bui-Thanh (2020) have in common.
 PUBLISHED = {"window": 100, "patch": 1, "relative": False, "members": 1, "optimizer": "adam", "epochs": 30}
@@ -40,7 +38,7 @@ class RecurrentForecaster(Forecaster):
     cell: str | type[nn.Module] = "LSTM"
     cell_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     hidden_size: int = 32
-    members: int | None = None
+    members: int = MEMBERS
     relative: bool = True
     optimizer: str = "lbfgs"
     learning_rate: float = 1e-3
@@ -59,11 +57,7 @@ class RecurrentForecaster(Forecaster):
             self.cell_options = self.cell_options | {"tableau": ButcherTableau(**saved)}
         if self.optimizer not in ("lbfgs", "adam"):
             raise ValueError(f"`optimizer` must be 'lbfgs' or 'adam', not {self.optimizer!r}.")
-        for name in ("hidden_size", "batch_size", "epochs", "patience"):
-            setattr(self, name, require_count(name, getattr(self, name)))
-        for name in ("window", "patch", "members"):
-            if getattr(self, name) is not None:
-                setattr(self, name, require_count(name, getattr(self, name)))
+        self._check_counts("hidden_size members batch_size epochs patience", optional="window patch")
         if self.window and self.patch and self.window % self.patch:
             raise ValueError(f"`window` ({self.window}) must be a multiple of `patch` ({self.patch}).")
 
@@ -87,18 +81,16 @@ class RecurrentForecaster(Forecaster):
             patch -= 1
         return max(window // patch, 1) * patch, patch
 
-    def _layout(self, length: int) -> Layout:
+    def _cuts(self, length: int) -> Cuts:
         window, patch = self._window_and_patch(length)
-        return Layout(window, self._outputs(patch) + self._look_ahead() - 1, FEWEST_EXAMPLES)
+        return Cuts(window, self._outputs(patch) + self._look_ahead() - 1, FEWEST_EXAMPLES)
 
-    def _build(self, dimension: int, length: int) -> Ensemble:
+    def _build(self, dimension: int, length: int) -> Members:
         window, patch = self._window_and_patch(length)
-        cell = str(self.cell).lower()
-        layer = partial(LAYERS[cell], **self.cell_options)
-        members = self.members or (1 if cell == "odernn" else MEMBERS)
-        return Ensemble(
+        layer = partial(LAYERS[str(self.cell).lower()], **self.cell_options)
+        return Members(
             Network(layer, self.hidden_size, dimension, window, patch, self._outputs(patch), self.relative)
-            for _ in range(members)
+            for _ in range(self.members)
         )
 
     def _train(self, model: Any, series: Tensor, split: int) -> None:
@@ -138,8 +130,8 @@ class RecursiveLSTM(RecurrentForecaster):
         Keywords of the cell, such as ``{"tableau": "Gauss2"}`` for `ODERNN`.
     hidden_size : int
         The size of the hidden state.
-    members : int, optional
-        How many networks to train; the forecast is their median. By default 5, or 1 of the slow `ODERNN`.
+    members : int
+        How many networks to train. The forecast is their median, and their disagreement sizes the bars.
     relative : bool
         Whether inputs and outputs are differences from the window's last point. A network without
         this cannot follow a trend out of the range that it was trained on.
@@ -170,7 +162,7 @@ class RecursiveLSTM(RecurrentForecaster):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.look_ahead = require_count("look_ahead", self.look_ahead)
+        self._check_counts("look_ahead")
 
     @classmethod
     def published(cls, **changes: Any) -> Self:
@@ -214,7 +206,7 @@ class OneShotLSTM(RecurrentForecaster):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.horizon = require_count("horizon", self.horizon)
+        self._check_counts("horizon")
 
     @classmethod
     def published(cls, **changes: Any) -> Self:

@@ -80,13 +80,6 @@ class Network(nn.Module):
         return windows, self.encode(targets, windows).flatten(1)
 
 
-class Ensemble(nn.ModuleList):
-    """Networks that forecast independently."""
-
-    def forward(self, windows: Tensor, steps: int) -> Tensor:
-        return torch.stack([member(windows, steps) for member in self])
-
-
 def ridge_regression(features: Tensor, targets: Tensor, ridge: Tensor) -> Tensor:
     """The weights (..., features, targets) that minimise the mean square error plus each `ridge` (...)."""
     identity = torch.eye(features.shape[1]).to(features)

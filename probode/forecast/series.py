@@ -14,25 +14,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 SPACING_TOLERANCE = 0.01  # of a step; loose enough for times that were rounded in a file
+CALENDAR_TOLERANCE = 0.1  # and for months
 
 
-def require_count(name: str, value: Any, least: int = 1) -> int:
+def check_count(value: Any, name: str, least: int = 1) -> int:
     """`value` as an int, which must be at least `least`."""
     if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
     return int(value)
 
 
-def read_series(name: str, data: Any) -> NDArray[np.float64]:
+def read_series(data: Any, name: str) -> NDArray[np.float64]:
     """An array, tensor, data frame or solution as finite values of shape (d, n)."""
     if hasattr(data, "iloc"):
-        if data.index.dtype.kind == "f":
-            _require_even_spacing(data.index, f"The index of `{name}` is not evenly spaced: resample it.")
+        if _has_gaps(data.index):
+            raise ValueError(f"The index of `{name}` is not evenly spaced: resample it.")
         data = data.to_numpy(object, na_value=np.nan).T  # as integers, they could not hold NaN
     elif hasattr(data, "t") and hasattr(data, "y"):
-        _require_even_spacing(
-            data.t, f"The times of `{name}` are not evenly spaced: solve with `t_eval=np.linspace(...)`."
-        )
+        if _is_uneven(data.t, SPACING_TOLERANCE):
+            raise ValueError(f"The times of `{name}` are not evenly spaced: solve with an even `t_eval`.")
         data = data.y
     if isinstance(data, Tensor):
         data = data.detach().cpu().to(torch.promote_types(data.dtype, torch.float64)).numpy()
@@ -51,10 +51,18 @@ def read_series(name: str, data: Any) -> NDArray[np.float64]:
     return np.ascontiguousarray(values)
 
 
-def _require_even_spacing(times: Any, message: str) -> None:
+def _has_gaps(index: Any) -> bool:
+    """Whether a pandas index holds times, and not just labels, and those are uneven."""
+    kind = index.dtype.kind
+    if kind in "mM":
+        return index.freq is None and _is_uneven((index - index.min()).total_seconds(), CALENDAR_TOLERANCE)
+    holds_times = kind == "f" or (kind in "iu" and index.is_monotonic_increasing)
+    return holds_times and _is_uneven(index, SPACING_TOLERANCE)
+
+
+def _is_uneven(times: Any, tolerance: float) -> bool:
     steps = np.diff(np.asarray(times, dtype=float))
-    if steps.size and not np.allclose(steps, steps.mean(), rtol=SPACING_TOLERANCE, atol=0):
-        raise ValueError(message)
+    return steps.size > 0 and not np.allclose(steps, steps.mean(), rtol=tolerance, atol=0)
 
 
 def all_windows(series: Tensor, length: int) -> Tensor:
@@ -89,6 +97,12 @@ def roll(advance: Callable[[Tensor], Tensor], windows: Tensor, steps: int) -> Te
         done += pieces[-1].shape[1]
         windows = torch.cat([windows, pieces[-1]], dim=1)[:, -windows.shape[1] :]
     return torch.cat(pieces, dim=1)[:, :steps]
+
+
+def root_mean_square(values: Tensor) -> Tensor:
+    """Over time, without the overflow or underflow of squaring very large or small values."""
+    peak = values.abs().amax(0)
+    return peak * (values / peak).nan_to_num(0.0).square().mean(0).sqrt()
 
 
 def default_window(length: int) -> int:

@@ -10,9 +10,18 @@ from tqdm.auto import tqdm
 
 from probode.forecast.series import spread_windows
 
+MEMBERS = 5
+FEWEST_EXAMPLES = 32  # from which a network can learn
 VALIDATION_ORIGINS = 4
 LONGEST_VALIDATION = 400
 TINY_LOSS = 1e-30  # keeps the logarithm finite on a constant series
+
+
+class Members(nn.ModuleList):
+    """Networks that are trained, and forecast, independently."""
+
+    def forward(self, windows: Tensor, steps: int) -> Tensor:
+        return torch.stack([member(windows, steps) for member in self])
 
 
 class HeldOut:

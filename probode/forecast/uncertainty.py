@@ -6,25 +6,32 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from probode.forecast.series import spread_windows
-
 BACKTEST_ORIGINS = 16
 LONGEST_BACKTEST = 1000
 MOST_POWER = 4.0
+TIP = 0.97  # the share of a path after which its tip begins
 # The held-out points also chose the model, so its errors there are on the low side.
 SELECTION_MARGIN = 1.25
 
+# What the end of a series does: it goes round its old path, leaves it sideways, or goes on past its tip.
+RETRACING, DRIFTING, TRENDING = range(3)
+
 
 class Caution(NamedTuple):
-    """How far to trust the backtest."""
+    """How far to trust the evidence."""
 
-    margin: float  # the factor on the whole std
-    least_power: float  # beyond the backtest, errors grow at least as this power of the lead
+    backtest: float  # the factor on the errors on held-out data
+    disagreement: float  # and on that of the members
+    least_power: float  # beyond the backtest, a lone model's errors grow at least as this power of the lead
 
 
-ON_OLD_GROUND = Caution(margin=1.0, least_power=0.75)
-# The members share the bias of an extrapolation, and it grows at least like a missed curvature.
-ON_NEW_GROUND = Caution(margin=2.0, least_power=2.0)
+CAUTION = {
+    # The members err independently, so their median is better than any of them.
+    RETRACING: Caution(backtest=1.0, disagreement=0.45, least_power=0.75),
+    DRIFTING: Caution(backtest=1.0, disagreement=1.0, least_power=0.75),
+    # The members share the bias of an extrapolation, and it grows at least like a missed curvature.
+    TRENDING: Caution(backtest=2.0, disagreement=2.0, least_power=2.0),
+}
 
 
 def backtest(forecast: Callable[[Tensor, int], Tensor], series: Tensor, split: int, window: int) -> Tensor:
@@ -49,23 +56,36 @@ def change_by_lead(series: Tensor) -> Tensor:
     return (squares.clamp(min=0) / (n - leads)[:, None]).sqrt()
 
 
-def is_on_new_ground(series: Tensor, split: int, window: int) -> bool:
-    """Whether the end of `series` is more like the end of `series[:split]` than like anything earlier."""
-    past = spread_windows(series[:split], window, 1000)
-    nearest = int((past - series[-window:]).square().sum((1, 2)).argmin())
-    return nearest + 1 >= 0.97 * len(past)
+def novelty(series: Tensor, split: int, window: int) -> int:
+    """How the last window of `series` lies to the path of the windows in `series[:split]`."""
+    window = max(window, 3)
+    if split <= window:
+        return DRIFTING
+    end, count = series[-window:], split - window + 1
+    squares = sum((series[k : k + count] - point).square().sum(1) for k, point in enumerate(end))
+    assert isinstance(squares, Tensor)
+    # The path is straight from each window to the next, which misses the true one by less than its bend.
+    lengths = series[:split].diff(dim=0).square().sum(1).unfold(0, window, 1).sum(1)
+    along = (squares[:-1] - squares[1:] + lengths) / 2
+    share = (along / lengths).nan_to_num(0.0).clamp(0, 1)
+    least, nearest = (squares[:-1] - share * (2 * along - share * lengths)).min(0)
+    if least <= end.diff(n=2, dim=0).square().sum():
+        return RETRACING
+    return TRENDING if nearest + 2 >= TIP * count else DRIFTING
 
 
-def forecast_std(members: Tensor, backtest_error: Tensor, change: Tensor, new_ground: bool) -> Tensor:
+def forecast_std(members: Tensor, backtest_error: Tensor, change: Tensor, novelty: int) -> Tensor:
     """The std, (steps, d), of the median of `members`, (members, steps, d)."""
-    steps = members.shape[1]
-    margin, least_power = ON_NEW_GROUND if new_ground else ON_OLD_GROUND
-    error = _extend(SELECTION_MARGIN * backtest_error, steps, least_power, MOST_POWER)
+    steps, caution = members.shape[1], CAUTION[novelty]
+    if len(members) > 1:  # their disagreement shows how errors grow, better than a power law does
+        # The quantile of one std, which one member that runs away does not move.
+        disagreement = (members - members.quantile(0.5, dim=0)).abs().quantile(0.68, dim=0).cummax(0).values
+        error = _extend(backtest_error, steps, 0.0, 0.0)
+        return torch.hypot(caution.backtest * error, caution.disagreement * disagreement)
+    error = SELECTION_MARGIN * backtest_error
     # A lost forecast is wrong by about as much as the series moves, so extrapolated growth stops there.
-    lost = torch.maximum(_extend(change, steps, 0.0, 1.0), SELECTION_MARGIN * backtest_error.amax(0))
-    # The quantile of one std, which one member that runs away does not move.
-    disagreement = (members - members.quantile(0.5, dim=0)).abs().quantile(0.68, dim=0)
-    return margin * torch.hypot(torch.minimum(error, lost), disagreement.cummax(0).values)
+    lost = torch.maximum(_extend(change, steps, 0.0, 1.0), error.amax(0))
+    return caution.backtest * torch.minimum(_extend(error, steps, caution.least_power, MOST_POWER), lost)
 
 
 def _extend(curve: Tensor, steps: int, least_power: float, most_power: float) -> Tensor:

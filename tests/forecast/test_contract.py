@@ -30,7 +30,7 @@ KINDS = {
     "persistence": forecast.Persistence,
     "autoregression": forecast.Autoregression,
     "gp": functools.partial(forecast.GaussianProcess, window=20),
-    "neural ode": functools.partial(forecast.NeuralODE, epochs=2, hidden_size=8),
+    "neural ode": functools.partial(forecast.NeuralODE, members=2, epochs=2, hidden_size=8),
     "recursive": functools.partial(forecast.RecursiveLSTM, **SMALL | {"members": 2}),
     "one shot": functools.partial(forecast.OneShotLSTM, np.int64(25), **SMALL),
     "gru": functools.partial(forecast.RecursiveLSTM, cell=torch.nn.GRU, **SMALL),
@@ -59,7 +59,7 @@ def test_it_continues_a_badly_scaled_circle_within_its_bars(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_saved_forecaster_predicts_the_same(kind, tmp_path):
     fitted(kind).save(tmp_path / "model.pt")
-    assert torch.load(tmp_path / "model.pt", weights_only=True)["version"] == 1
+    assert torch.load(tmp_path / "model.pt", weights_only=True)["version"] == FILE_VERSION
     loaded = forecast.load(tmp_path / "model.pt")
     assert type(loaded) is type(fitted(kind))
     np.testing.assert_array_equal(loaded.predict(70), fitted(kind).predict(70))
@@ -120,6 +120,7 @@ def test_progress_is_shown_only_on_request(capsys):
     assert "2/2" in capsys.readouterr().err
 
 
+DAYS = pd.date_range("2000", periods=len(T), tz="UTC")
 COUNTS = np.round(50 * SERIES / AMPLITUDE)
 
 
@@ -133,6 +134,9 @@ COUNTS = np.round(50 * SERIES / AMPLITUDE)
         torch.tensor(COUNTS, dtype=torch.float32, requires_grad=True),
         pd.DataFrame(COUNTS.T, columns=["t", "y"], index=T),
         pd.DataFrame(COUNTS.T, dtype=int),
+        pd.DataFrame(COUNTS.T, index=DAYS),
+        pd.DataFrame(COUNTS.T, index=pd.date_range("2000", periods=len(T), freq="MS").tolist()),
+        pd.DataFrame(COUNTS.T, index=np.arange(len(T)) % 100),
         pd.DataFrame(COUNTS.T).astype("Int64"),
         SimpleNamespace(t=T, y=COUNTS),
     ],
@@ -159,6 +163,8 @@ def test_extreme_units_do_not_overflow(unit):
         (np.ma.masked_greater(SERIES, 5.5), "NaN"),
         (pd.Series([1, None, 3], dtype="Int64"), "NaN"),
         (pd.DataFrame(SERIES.T, index=T**2), "not evenly spaced"),
+        (pd.DataFrame(SERIES.T).drop(100), "not evenly spaced"),
+        (pd.DataFrame(SERIES.T, index=DAYS).drop(DAYS[100]), "not evenly spaced"),
         (pd.DataFrame({"label": ["a", "b"]}), "real numbers"),
         (SERIES + 1j, "real numbers"),
         (torch.tensor(SERIES + 1j), "real numbers"),
@@ -204,7 +210,7 @@ def test_predicting_needs_a_fit():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(torch.ones(2), "not a saved"), ({"format": "probode.forecast", "version": 2}, "version 2")],
+    [(torch.ones(2), "not a saved"), ({"format": "probode.forecast", "version": 99}, "version 99")],
 )
 def test_other_files_are_refused(content, message):
     file = io.BytesIO()

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from probode import diagnostics
 from probode.forecast import Autoregression, NeuralODE, OneShotLSTM, Persistence, RecursiveLSTM
 from probode.forecast.training import train
-from probode.forecast.uncertainty import change_by_lead
+from probode.forecast.uncertainty import DRIFTING, RETRACING, TRENDING, change_by_lead, novelty
 
 SMALL = {"members": 1, "hidden_size": 16, "batch_size": 200, "epochs": 4, "rng": 0}
 
@@ -70,7 +70,7 @@ def test_training_stops_when_it_stalls_and_keeps_the_best_weights():
 
 def test_delays_let_the_neural_ode_oscillate_on_a_scalar_series():
     y = np.sin(0.1 * np.arange(360))
-    assert relative_error(NeuralODE(epochs=3, rng=0).fit(y[:300]).predict(60).mean, y[300:]) < 0.05
+    assert relative_error(NeuralODE(members=1, epochs=3, rng=0).fit(y[:300]).predict(60).mean, y[300:]) < 0.05
 
 
 def test_the_bars_of_a_noisy_recurrence_match_its_theoretical_spread():
@@ -86,6 +86,24 @@ def test_bars_grow_along_a_trend_and_level_off_on_an_oscillation():
     t = np.arange(1200.0)
     for y in (t, np.sin(t / 5)):
         assert diagnostics.score(Persistence().fit(y[:400]).predict(800), y[400:]).holds
+
+
+@pytest.mark.parametrize(
+    ("series", "expected"),
+    [
+        (lambda t: np.sin(t) ** 3, RETRACING),
+        (lambda t: np.sin(t) + 0.1 * np.random.default_rng(0).normal(size=len(t)), RETRACING),
+        (lambda t: np.exp(-t / 50) * np.sin(t), DRIFTING),
+        (np.sqrt, TRENDING),
+    ],
+)
+def test_a_cycle_is_told_from_a_drift_and_a_trend(series, expected):
+    assert novelty(torch.tensor(series(0.0317 * np.arange(1000)))[:, None], 850, 50) == expected
+
+
+def test_the_neural_odes_bars_cover_a_trend():
+    y = np.log1p(np.linspace(0, 9, 450))
+    assert diagnostics.score(NeuralODE(epochs=2, rng=0).fit(y[:300]).predict(150), y[300:]).coverage > 0.9
 
 
 def test_change_by_lead_matches_its_definition():
