@@ -38,16 +38,20 @@ class SlopeGP(gpytorch.models.ExactGP):
         return gpytorch.distributions.MultivariateNormal(rows.new_zeros(len(rows)), self.kernel(rows))
 
 
+def slope_gp(kernel, rows, data, noise):
+    """An `ExactGP` on rows (t, order), ready to predict."""
+    tensors = (torch.tensor(values, dtype=torch.float64) for values in (rows, data, noise))
+    with gpytorch.settings.min_fixed_noise(double_value=0.0):  # or it would be 1e-6
+        return SlopeGP(*tensors, DerivativeKernel(kernel)).eval()
+
+
 @torch.no_grad()
 def refitting(kernel, steps):
     """The same algorithm with a new `ExactGP` at every step."""
-    kernel, as_tensor = DerivativeKernel(kernel), lambda values: torch.tensor(values, dtype=torch.float64)
     rows, data, noise = [(0.0, 0), (0.0, 1)], [-1.0, forced_decay(0.0, -1.0)], [0.0, 0.0]
 
     def predict(t):
-        with gpytorch.settings.min_fixed_noise(double_value=0.0):  # or it would be 1e-6
-            model = SlopeGP(as_tensor(rows), as_tensor(data), as_tensor(noise), kernel).eval()
-        return model(as_tensor([(t, 0), (t, 1)]))
+        return slope_gp(kernel, rows, data, noise)(torch.tensor([(t, 0), (t, 1)], dtype=torch.float64))
 
     for t in STEP * np.arange(1, steps + 1):
         prediction = predict(t)
