@@ -56,7 +56,7 @@ class ExponentialStepper(TableauStepper):
         self.rate, self.fastest_rate = rate, float(abs(np.atleast_2d(rate)).sum(axis=1).max())
         self._last: tuple[float, Floats] = np.inf, rate
         self._hook = self._attempt
-        self.window.state["attempt"] = id(self._hook)
+        self.state.attempt = id(self._hook)
 
     def _apply_rate(self, x: Floats) -> Floats:
         layout = self.problem.layout
@@ -75,8 +75,8 @@ class ExponentialStepper(TableauStepper):
         return layout.to_solver(out)
 
     def _attempt(self) -> None:
-        window, state = self.window, self.window.state[0]
-        n = int(state["count"])
+        window, state = self.window, self.state
+        n = state.count
         h, y, slopes = np.diff(window.t[n : n + 2]), window.y[n], window.slopes[n + 1]
         with np.errstate(all="ignore"):
             change = self._travel(h, slopes[:1])[0]
@@ -86,7 +86,7 @@ class ExponentialStepper(TableauStepper):
             missed = self._travel(h, slopes[1:2] - slopes[0] - self._apply_rate(change))[0] / 2
             error = np.sqrt(np.mean((missed / self.problem.scale(np.maximum(abs(y), abs(y_new)))) ** 2))
         error = 0.0 if self.problem.fixed else error
-        state["error"] = error if np.isfinite(error + y_new.sum()) else np.nan
+        state.error = error if np.isfinite(error + y_new.sum()) else np.nan
 
     def mean(self, steps: DenseOutput) -> Mean:
         def values(times: Floats, derivative: int) -> Floats:

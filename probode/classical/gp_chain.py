@@ -117,7 +117,7 @@ class GPStepper:
 
     def start(self, y: Floats) -> None:
         self.stepper.start(y)
-        self.process = ChainedSteps(self.gp.nodes, len(y), float(self.course.clock["t"]))
+        self.process = ChainedSteps(self.gp.nodes, len(y), self.course.clock.t)
 
     def advance(self) -> Piece | None:
         steps = self.stepper.take_steps()

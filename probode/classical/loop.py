@@ -22,6 +22,7 @@ WINDOW_STATE = np.dtype(
 )
 _POINT, _SCALE = range(2)
 _COSTLY_BAND = 12  # from this bandwidth on, steps keep their size to keep their factorisation
+_BAND_COST = 0.01  # in steps, for each diagonal; on the low side, since growth is proposed cautiously
 
 
 class Window(NamedTuple):
@@ -114,7 +115,9 @@ def _attempt(
 
 @inlined
 def _hold_size(clock: Record, newton: Newton | None) -> None:
+    """Keep a step's size, and so its factorisation, until the steps lost by that have paid for a new one."""
     if newton is not None:
-        costly = newton.real.shape.lower >= _COSTLY_BAND and not newton.state[0].slow
-        if costly and 0.9 < clock.h / clock.last_h < 1.25:
+        state, band, growth = newton.state[0], newton.real.shape.lower, clock.h / clock.last_h
+        state.lost_steps += max(1 - 1 / growth, 0.0)
+        if band >= _COSTLY_BAND and not state.slow and growth > 0.9 and state.lost_steps < band * _BAND_COST:
             clock.h = clock.last_h

@@ -29,6 +29,7 @@ from probode.stepping.control import Control, error_scale
 NEWTON_STATE = np.dtype(
     [
         ("factored", float),  # the step for which the systems are factorised; 0 if for none
+        ("lost_steps", float),  # by keeping that step where a longer one would do
         ("accuracy", float),  # to which adaptive steps are solved, as a share of the tolerance
         ("linearised", np.int64),  # the step at whose start J was taken
         ("own_stages", np.int64),  # the tableau's own stages end here
@@ -133,7 +134,7 @@ def _factorise(field: Field, newton: Newton, h: float) -> None:
         factorise_shifted(field.state, newton.jacobian, h * real[k], _system(newton.real, k))
     for k in range(len(pairs)):
         factorise_shifted(field.state, newton.jacobian, h * pairs[k], _system(newton.pairs, k))
-    newton.state[0].factored = h
+    newton.state[0].factored, newton.state[0].lost_steps = h, 0.0
 
 
 @inlined

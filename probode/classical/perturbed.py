@@ -144,7 +144,7 @@ def _root_mean_square(values: Floats) -> Floats:
 def _retrace(stepper: TableauStepper, y: Floats, kept: Floats, kicks: Floats) -> DenseOutput:
     """Run over the stepper's whole grid, with y -> kept y + kicks after each step; NaN after a failure."""
     problem, clock = stepper.problem, stepper.course.clock
-    clock["t"], clock["stop"], clock["steps"], clock["status"] = problem.t0, problem.t_end, 0, control.RUNNING
+    clock.t, clock.stop, clock.steps, clock.status = problem.t0, problem.t_end, 0, control.RUNNING
     window = stepper.window = stepper.window._replace(kept=kept, kicks=kicks)
     stepper.start(y)
     done = stepper.run() + 1
@@ -160,7 +160,7 @@ class PerturbedStepper:
         self.plain = TableauStepper(method.tableau, problem, course)
         if problem.step_budget is None:  # a step keeps the paths' values and slopes, and three sets of stages
             numbers = (2 * method.paths + 3 * len(self.plain.plan.scheme.b) + 4) * (len(problem.y0) + 1)
-            course.budget = course.clock["budget"] = int(MOST_STORED_BYTES / (8 * numbers))
+            course.budget = course.clock.budget = int(MOST_STORED_BYTES / (8 * numbers))
         shared = self.rng.standard_normal(method.paths)
         self.shared = shared / np.sqrt(np.mean(shared**2))  # few paths then give the main part exactly
         self.deviations: list[Deviations] = []

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.chebyshev import chebder
 
-from probode.arrays import Floats, record
+from probode import recycling
+from probode.arrays import Floats, fields_of, record
 from probode.classical.damped_newton import coupled_matrix, iterate_damped
 from probode.classical.extension import extend
 from probode.classical.loop import WINDOW_STATE, Window, advance
@@ -22,7 +23,7 @@ from probode.linalg import Banded
 from probode.posterior import Mean, Piece
 from probode.stepping.course import Course
 
-_WINDOW_BYTES, _WINDOW_STEPS = 2**23, 2048
+_WINDOW_BYTES, _WINDOW_STEPS = 2**22, 2048
 _GROWTH = 5.0
 _MOST_START_DEGREE = 5
 _NO_KICKS = np.zeros(0), np.zeros((0, 0))
@@ -81,18 +82,20 @@ class TableauStepper:
         self.plan = _plan(tableau, problem.fixed)
         d, s = len(problem.y0), len(self.plan.scheme.b)
         nodes = 1 + (room or min(max(_WINDOW_BYTES // (8 * s * d + 1), 2), _WINDOW_STEPS))
-        arrays = np.empty(nodes), np.empty((nodes, d)), np.empty((nodes, s, d)), np.empty((2, d))
+        arrays = np.empty(nodes), recycling.empty(nodes, d), recycling.empty(nodes, s, d), np.empty((2, d))
         self.window = Window(record(WINDOW_STATE), *arrays, *_NO_KICKS)
+        self.state = fields_of(self.window.state)
         self.newton: Newton | None = None
 
     def start(self, y: Floats) -> None:
         problem, plan, clock = self.problem, self.plan, self.course.clock
-        t, unit = float(clock["t"]), self.course.largest_first_step()
+        t, unit = clock.t, self.course.largest_first_step()
         self.window.t[0], self.window.y[0] = t, y
         if plan.overreaches and not problem.stops:  # holding its stages within the span would cost the order
             problem.field.confine(-np.inf, np.inf)
         if self.newton is not None:
-            self.newton.state["linearised"], self.newton.state["slow"] = -1, True
+            state = fields_of(self.newton.state)
+            state.linearised, state.slow = -1, True
         elif plan.splitting is not None:
             self.newton = prepare_newton(problem, plan.splitting, plan.own_stages, plan.widest, t, y)
             self._last_resort = LastResort(problem, plan.scheme, self.window, self.newton)
@@ -112,17 +115,25 @@ class TableauStepper:
     def run(self) -> int:
         """Fill the window until the clock's status changes, and count the steps in it."""
         course, window, field = self.course, self.window, self.problem.field.compiled
-        window.state["count"] = 0
+        self.state.count = 0
         advance(field, course.control, course.watched_field, self.plan.scheme, window, self.newton)
-        return int(window.state[0]["count"])
+        return self.state.count
 
     def take_steps(self) -> DenseOutput | None:
         window, n = self.window, self.run()
         if n == 0:
             return None
-        arrays = window.t[: n + 1].copy(), window.y[: n + 1].copy(), window.slopes[1 : n + 1].copy()
+        copy = np.copy if self.course.keeps_pieces else _passing_copy
+        arrays = window.t[: n + 1].copy(), copy(window.y[: n + 1]), copy(window.slopes[1 : n + 1])
         window.t[0], window.y[0], window.slopes[0] = window.t[n], window.y[n], window.slopes[n]
         return DenseOutput(*arrays, self.plan.series)
+
+
+def _passing_copy(array: Floats) -> Floats:
+    """A copy that is soon dropped, in memory that the next one will use again."""
+    copy = recycling.empty(*array.shape)
+    copy[:] = array
+    return copy
 
 
 class LastResort:
@@ -130,7 +141,7 @@ class LastResort:
 
     def __init__(self, problem: InitialValueProblem, scheme: Scheme, window: Window, newton: Newton) -> None:
         self.problem, self.scheme, self.window, self.newton = problem, scheme, window, newton
-        newton.state["last_resort"] = id(self)
+        fields_of(newton.state).last_resort = id(self)
 
     @cached_property
     def matrix(self) -> Banded:
@@ -138,11 +149,9 @@ class LastResort:
         return coupled_matrix(self.problem.linearizer.pattern, len(self.newton.points))
 
     def __call__(self) -> None:
-        window, newton, state = self.window, self.newton, self.newton.state[0]
-        n, state["outcome"] = window.state[0]["count"], np.inf
+        window, newton, state = self.window, self.newton, fields_of(self.newton.state)
+        n, state.outcome = fields_of(window.state).count, np.inf
         step = Step(window.t[n], window.t[n + 1], window.y[n], window.slopes[n + 1])
         field, flat = self.problem.field.compiled, newton.residuals.ravel()
         with suppress(TooLarge):
-            state["outcome"] = iterate_damped(
-                field, self.scheme, newton, step, state["block"], self.matrix, flat
-            )
+            state.outcome = iterate_damped(field, self.scheme, newton, step, state.block, self.matrix, flat)

@@ -42,7 +42,7 @@ def run_pilot(problem: InitialValueProblem, course: Course, rtol: float) -> Pilo
     status, message = Driver(
         tight, own_course, FilterStepper(GPFilter(), tight, own_course), output, events, []
     ).run()
-    trusted = TRUSTED_SHARE * abs(own_course.clock["t"] - problem.t0) if status < 0 else np.inf
+    trusted = TRUSTED_SHARE * abs(own_course.clock.t - problem.t0) if status < 0 else np.inf
     runs = []
     for _, group in groupby(output.pieces, lambda piece: id(piece.process)):
         pieces = list(group)
@@ -53,8 +53,8 @@ def run_pilot(problem: InitialValueProblem, course: Course, rtol: float) -> Pilo
             resolved = np.append(True, steps > FINEST_STEP * steps.mean())
             times = _grid_within(problem, times[0], times[-1]) if problem.fixed else times[resolved]
             runs.append(Run(times, Posterior(pieces, problem.direction).mean(times, 1)))
-    singular = own_course.clock["status"] in (NOT_FINITE, TOO_SMALL)
-    return Pilot(runs, own_course.clock["t"] if singular else problem.t_end, message)
+    singular = own_course.clock.status in (NOT_FINITE, TOO_SMALL)
+    return Pilot(runs, own_course.clock.t if singular else problem.t_end, message)
 
 
 def _grid_within(problem: InitialValueProblem, first: float, last: float) -> Floats:

@@ -41,7 +41,7 @@ class Room:
 
     def first_steps(self) -> int:
         """How many to make room for at a start."""
-        ahead = self._fixed_steps(self.clock["t"], self.clock["stop"])
+        ahead = self._fixed_steps(self.clock.t, self.clock.stop)
         return math.ceil(min(ahead, FIRST_ROWS // self.size, self.most_steps)) + 1
 
     def cannot_finish(self, times: list[float]) -> bool:
@@ -49,7 +49,7 @@ class Room:
         steps, most = len(times) - 1, self.most_steps
         if self.problem.fixed or steps % max(PACE_ROWS // self.size, 32):
             return steps >= most
-        remaining = abs(self.clock["stop"] - times[-1])
+        remaining = abs(self.clock.stop - times[-1])
         overall, lately = (n * remaining / abs(times[-1] - times[-1 - n]) for n in (steps, steps // 4))
         stalled = lately > 10 * max(overall, most)
         hopeless = stalled or steps + min(overall, lately) > 1.5 * most

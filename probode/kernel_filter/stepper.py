@@ -70,7 +70,7 @@ class KernelStepper:
     def _restart_at_rest(self) -> bool:
         """If the solution has come to rest, fit the kernel to that: a transient's keeps the steps small."""
         clock = self.course.clock
-        ahead = [self.problem.direction * (run.times - clock["t"]) > 0 for run in self.pilot.runs]
+        ahead = [self.problem.direction * (run.times - clock.t) > 0 for run in self.pilot.runs]
         rest = [Run(t[at], slopes[at]) for (t, slopes), at in zip(self.pilot.runs, ahead) if at.sum() > 1]
         peak = lambda runs: np.max([abs(run.slopes).max(axis=0) for run in runs], axis=0)
         if not rest or (peak(rest) > SETTLED * peak(self.pilot.runs)).any():
@@ -78,12 +78,12 @@ class KernelStepper:
         error_so_far, self.kernel = FINEST * self.amplitudes, private_copy(self.kernel)
         self._fit(rest)
         self.amplitudes, self.pilot = np.maximum(self.amplitudes, error_so_far), self.pilot._replace(runs=[])
-        clock["status"] = control.SWITCH
+        clock.status = control.SWITCH
         return True
 
     def start(self, y: Floats) -> None:
         options, problem, clock = self.options, self.problem, self.course.clock
-        t, blocks = float(clock["t"]), covariance(self.kernel, np)
+        t, blocks = clock.t, covariance(self.kernel, np)
         needs_level = options.fit and contains(self.kernel, WITHOUT_CONSTANTS)
         level_variance = float(blocks(np.array(t), np.array(t)).value_value) * needs_level
         scale = self.amplitudes * math.sqrt(options.diffusion)
@@ -107,7 +107,7 @@ class KernelStepper:
         clock = self.course.clock
         try:
             with np.errstate(all="ignore"):
-                while clock["status"] == control.RUNNING:
+                while clock.status == control.RUNNING:
                     self._step()
         except NotPositiveDefinite:
             self._fail("the kernel's covariance matrix is not positive definite. Check the kernel.")
@@ -131,7 +131,7 @@ class KernelStepper:
         run.accept()
         if course.events is not None:
             watch_events(course.control, course.watched_field, run.latest())
-        stuck = course.clock["status"] == control.RUNNING and self.room.cannot_finish(run.times)
+        stuck = course.clock.status == control.RUNNING and self.room.cannot_finish(run.times)
         if stuck and (fixed or not self._restart_at_rest()):
             self._fail(f"its steps are too small to reach the end, as on a stiff problem; {self.room}")
 
@@ -147,7 +147,7 @@ class KernelStepper:
     def _fail(self, reason: str) -> None:
         """Hand over the steps so far, and then end the solve."""
         self.failure = f"The solve stopped at t = {self.filter.times[-1]:.12g}: {reason}"
-        self.course.clock["status"], self.course.clock["t"] = control.FULL, self.filter.times[-1]
+        self.course.clock.status, self.course.clock.t = control.FULL, self.filter.times[-1]
 
     def _piece(self) -> Piece:
         options, memory = self.options, self.filter.memory
