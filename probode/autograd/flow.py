@@ -14,7 +14,7 @@ from probode.autograd.field import TorchField, as_array
 from probode.autograd.recording import map_tensors
 from probode.inputs import LEAST_RTOL, check_args, check_span, check_state, check_stops
 from probode.sensitivity.adjoint import Adjoint
-from probode.sensitivity.mean import solve_mean
+from probode.sensitivity.forward import Unsolvable, solve_tangents
 from probode.sensitivity.rows import Rows
 from probode.sensitivity.tangents import Taped, with_tangents
 from probode.solution import Solution
@@ -154,27 +154,19 @@ class Flow:
     def _by_sensitivities(
         self, taped: Taped, times: Floats, weights: Floats, k: int, rtol: Any, atol: Any
     ) -> Floats:
-        """Solve for y and its k tangents together, so that the steps resolve both."""
+        """With k tangents: those of the parameters, and then those of y0 if it needs them."""
         slots, d = self.field.parameter_slots, len(self._start)
         p = len(slots)
         seeds = np.maximum(abs(np.append(taped.values[slots], self._start)), 1.0)[:k]
         start = np.zeros((k + 1, d))
         start[0], start[1 + p :] = self._start, np.diag(seeds[p:]).reshape(k - p, d)
-        sign = 1.0 if self.nodes[-1] >= self.nodes[0] else -1.0
-        keys, which = np.unique(sign * times, return_inverse=True)
-        solution = solve_mean(
-            with_tangents(taped, k, slots, seeds[:p]),
-            (self.nodes[0], sign * keys[-1]),
-            start.ravel(),
-            t_eval=sign * keys,
-            rtol=np.tile(rtol, k + 1) if np.ndim(rtol) else float(rtol),
-            atol=np.tile(atol, k + 1) if np.ndim(atol) else float(atol),
-            tstops=[t for t, _ in self._stops],
-            max_step=self._options.get("max_step", np.inf),
-        )
-        if not solution.success:
-            raise RuntimeError(f"The sensitivity equations failed: {solution.message}")
-        gradient = solution.y[d:, which].reshape(k, -1) @ weights.T.ravel() / seeds
+        system = with_tangents(taped, d, k, slots, seeds[:p])
+        options = {"tstops": [t for t, _ in self._stops], "max_step": self._options.get("max_step", np.inf)}
+        try:
+            states, _ = solve_tangents(system, self.nodes[0], start, times, rtol, atol, **options)
+        except Unsolvable as cause:
+            raise RuntimeError(f"The sensitivity equations failed: {cause}") from None
+        gradient = np.einsum("nkd,nd->k", states[:, 1:], weights) / seeds
         return np.concatenate([gradient[p:], np.zeros(p + d - k), gradient[:p]])
 
 

@@ -7,16 +7,25 @@ from typing import Any
 import numpy as np
 
 from probode.arrays import Floats
-from probode.inference.evaluator import LEAST_NOISE, Evaluator, step_variances
-from probode.inference.grid import Grid, count_steps, following, halved, make_grid
+from probode.inference.evaluator import Evaluator, step_variances
+from probode.inference.grid import count_steps, following, halved, make_grid
 from probode.inference.model import Model, check_levels
 from probode.inputs import check_step
 
-MAX_ORDER = 5
+_MAX_ORDER = 5
 _STEPS = 256  # of the default grid, where that is enough
 ACCURACY = 1e-3  # the error that the default grid allows, as a share of the noise
 _MOST_REFINEMENT = 6  # a grid with this many times the steps of the adaptive solve is not halved again
 _NEGLIGIBLE = 1e-8  # the drift under the default diffusion, as a share of each component's size
+
+
+def check_filter(model: Model, likelihood: Any, order: Any) -> None:
+    if likelihood not in ("fenrir", "dalton", "forecast"):
+        raise ValueError(f"`likelihood` must be 'fenrir', 'dalton' or 'forecast', not {likelihood!r}")
+    if likelihood == "forecast" and model.noise is None and not model.fits_noise:
+        raise ValueError("likelihood='forecast' needs `noise` or `fit_noise`")
+    if not isinstance(order, int | np.integer) or not 1 <= order <= _MAX_ORDER:
+        raise ValueError(f"`order` must be an integer from 1 to {_MAX_ORDER}, not {order!r}")
 
 
 class Discretisation:
@@ -27,25 +36,22 @@ class Discretisation:
     adaptive solve loses its way, so that no grid helps. All of these stem from `adapt`.
     """
 
-    def __init__(self, model: Model, step: Any, diffusion: Any, order: int) -> None:
-        if not isinstance(order, int | np.integer) or not 1 <= order <= MAX_ORDER:
-            raise ValueError(f"`order` must be an integer from 1 to {MAX_ORDER}, not {order!r}")
-        self.model, self.order, self.automatic = model, order, step is None
+    def __init__(self, model: Model, likelihood: Any, step: Any, diffusion: Any, order: int) -> None:
+        check_filter(model, likelihood, order)
+        if model.resets:
+            raise ValueError(
+                "A likelihood on a grid does not follow the resets in `tstops`. `fit` does, unless it is "
+                "given `step` or `diffusion`; or write each dose as an infusion between two stops."
+            )
+        self.model, self._kind, self.order, self._automatic = model, likelihood, order, step is None
         d, (t0, t_end) = len(model.y0), model.t_span
         self._diffusion = None if diffusion is None else check_levels(diffusion, "diffusion", d, "component")
         self.error, self.errors, self.failure = 0.0, np.zeros(d), ""
         self.typical = abs(model.y0) + (model.y0 == 0) * model.sizes.max()
         step = check_step(step, t0, t_end)
-        self.grid = self.uniform(_STEPS) if step is None else make_grid(model.edges, step)
+        self.grid = model.uniform_grid(_STEPS) if step is None else make_grid(model.edges(t_end), step)
         self._drift, self.is_chaotic = _NEGLIGIBLE, False
-        self.explicit = step is not None and diffusion is not None
-
-    def uniform(self, steps: int) -> Grid:
-        """About so many steps, up to the last datum."""
-        (t0, t_end), last = self.model.t_span, self.model.times[-1]
-        end = t_end if last == t0 else last
-        stops = [t for t in self.model.edges[1:-1] if abs(t - t0) < abs(end - t0)]
-        return make_grid([t0, *stops, end], abs(end - t0) / steps, fewest=4)
+        self._explicit = step is not None and diffusion is not None
 
     @property
     def _longest(self) -> float:
@@ -73,15 +79,18 @@ class Discretisation:
             self._drift = needed
         return changed
 
-    def evaluator(self, derivatives: bool) -> Evaluator:
-        return Evaluator(self.model, self.grid, self.order, self.variances, self.typical, derivatives)
+    def evaluator(self, unknowns: int) -> Evaluator:
+        """One with derivatives for so many unknowns."""
+        return Evaluator(
+            self.model, self._kind, self.grid, self.order, self.variances, self.typical, unknowns
+        )
 
     def adapt(self, x: Floats, accuracy: float = ACCURACY) -> bool:
         """Suit the defaults to the unknowns x, and say whether the grid has changed.
 
         Nothing here varies continuously with x, so a gradient at fixed grid and diffusion is the whole one.
         """
-        if self.explicit:
+        if self._explicit:
             return False
         model, before = self.model, count_steps(self.grid)
         solution = model.solve(x, self.grid[-1][-1])
@@ -97,18 +106,16 @@ class Discretisation:
         noise = (
             np.sqrt(np.nanmean((exact - model.values) ** 2, axis=0)) if model.noise is None else model.noise
         )
-        noise = np.maximum(noise, 10 * LEAST_NOISE * model.sizes)
+        noise = np.maximum(noise, 10 * model.least_noise)
         self.is_chaotic = bool((doubt > 0.1 * noise).any()) and self._diffusion is None
         for attempt in count():
-            means = self.evaluator(False).solve(x)
+            means = self.evaluator(0).solve(x)
             misses = (abs(model.predict(x, model.times, means) - exact) - 3 * doubt) / noise
-            self.error, self.errors = (
-                np.nan_to_num(misses[model.observed], nan=np.inf).max(),
-                abs(means - states).max(axis=0),
-            )
+            self.error = np.nan_to_num(misses[model.observed], nan=np.inf).max()
+            self.errors = abs(means - states).max(axis=0)
             exhausted = count_steps(self.grid) > _MOST_REFINEMENT * (solution.nsteps + _STEPS)
             exhausted |= self.is_chaotic and attempt > 0
-            if self.error <= accuracy or not self.automatic or exhausted:
+            if self.error <= accuracy or not self._automatic or exhausted:
                 break
             self.grid = halved(self.grid) if attempt else following(self.grid, solution.t)
         return count_steps(self.grid) != before

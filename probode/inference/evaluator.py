@@ -1,7 +1,6 @@
 """The log likelihood of a model on one grid, with its gradient and Fisher information."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,16 +8,10 @@ from probode.arrays import Floats
 from probode.inference import expansion
 from probode.inference.grid import Grid, count_steps, schedule
 from probode.inference.model import Model
+from probode.inference.score import Score, checked_score
 from probode.inference.sweeps import DEVIATION, JOINT, NODE, ODE_ONLY, Belief, Data, Rows, sweep
 
-LEAST_NOISE = 1e-7  # of an estimated level, relative to the data
 _MOST_BYTES = 2e9
-
-
-class Score(NamedTuple):
-    value: float
-    gradient: Floats
-    information: Floats
 
 
 def step_variances(spread: Floats, steps: float, order: int) -> Floats:
@@ -29,14 +22,21 @@ def step_variances(spread: Floats, steps: float, order: int) -> Floats:
 class Evaluator:
     """`variances` (d,) is diffusion h^(2 order + 1), and `typical` holds the sizes of the components.
 
-    Attributes: `states` (n, d) is the mean at the data, as the last evaluation left it.
+    The first `unknowns` get derivatives. `kind` is the `likelihood` of the public calls.
     """
 
     def __init__(
-        self, model: Model, grid: Grid, order: int, variances: Floats, typical: Floats, derivatives: bool
+        self,
+        model: Model,
+        kind: str,
+        grid: Grid,
+        order: int,
+        variances: Floats,
+        typical: Floats,
+        unknowns: int,
     ) -> None:
-        self.model, self._typical, self.steps = model, typical, count_steps(grid)
-        d, (n, m), lanes = len(model.y0), model.values.shape, 1 + derivatives * len(model.start)
+        self.model, self._kind, self._typical, self.steps = model, kind, typical, count_steps(grid)
+        d, (n, m), lanes = len(model.y0), model.values.shape, 1 + unknowns
         size, count = (order + 1) * d, (self.steps + len(grid)) * d + model.observed.sum()
         if (needed := 8 * lanes * ((count + n * d) * (size + 2 * d) + size**2)) > _MOST_BYTES:
             raise ValueError(
@@ -54,9 +54,7 @@ class Evaluator:
         self._data = Data(
             model.values, np.zeros((m, lanes)), np.zeros((n, lanes, d)), np.zeros((n, d, lanes, size))
         )
-        self.states = self._data.states[:, 0]
         self._prepare()
-        self._audited = self._checked_slopes = False
 
     def _prepare(self) -> None:
         model, lanes = self.model, len(self._belief.mean)
@@ -74,29 +72,18 @@ class Evaluator:
             if len(mean) > 1:
                 mean[1 + np.arange(model.p, model.noise_start), model.free_y0] = 1.0
         sweep(mode, ode, observe, self._plan, self._data, self._belief, self._rows)
-        if not self._audited and self._distrusts(x):
+        if model.audit(x, self._data.states[:, 0]):
+            self._prepare()
             return self._sweep(mode, x)
         return self._rows.z, self._rows.variance
-
-    def _distrusts(self, x: Floats) -> bool:
-        """Compare the traces with the functions once, away from where they were made."""
-        self._audited, found = True, False
-        points = [(self.model.times[k], self.states[k].copy()) for k in (len(self.states) // 2, -1)]
-        for field in (self.model.ode, self.model.observer):
-            field.assign(x[: self.model.p])
-            if reason := field.audit([(t, y) for t, y in points if np.isfinite(y).all()]):
-                field.distrust(reason)
-                found = True
-        if found:
-            self._prepare()
-        return found
 
     def _set_noise(self, x: Floats) -> None:
         model, noise = self.model, self._data.noise
         if model.fits_noise:
             levels = x[model.noise_start :]
             noise[:, 0] = np.where(levels > 0, levels**2, np.nan)
-            noise[:, 1 + model.noise_start :] = np.diag(2 * levels)[:, : noise.shape[1] - 1]
+            if noise.shape[1] > len(x):
+                noise[:, 1 + model.noise_start :] = np.diag(2 * levels)
         elif model.noise is not None:
             noise[:, 0] = model.noise**2
         else:  # the mean square of the residuals about the smoothed mean
@@ -105,21 +92,21 @@ class Evaluator:
             squares[:, 1:] *= 2
             noise[:] = 0.0
             np.add.at(noise, self._series, squares / model.observed.sum(axis=0)[self._series, None])
-            noise[:, 0] += (LEAST_NOISE * model.sizes) ** 2
+            noise[:, 0] += model.least_noise**2
 
     def solve(self, x: Floats) -> Floats:
         """The smoothed mean at the data's times, given the ODE alone."""
         with np.errstate(all="ignore"):
             self._sweep(ODE_ONLY, x)
-        return self.states
+        return self._data.states[:, 0]
 
     @np.errstate(all="ignore")
-    def __call__(self, x: Floats, kind: str) -> Score:
+    def __call__(self, x: Floats) -> Score:
         """log p(data, ODE) - log p(ODE) for "fenrir" and "dalton".
 
         "forecast" is the sum of log p(datum | the ODE and data before it), which needs one sweep only.
         """
-        is_data = self._is_data
+        kind, is_data = self._kind, self._is_data
         if kind != "forecast":
             alone_z, alone_variance = (part[~is_data] for part in self._sweep(ODE_ONLY, x))
         self._set_noise(x)
@@ -130,26 +117,20 @@ class Evaluator:
         if kind != "forecast":
             total += (_logs(variance[~is_data]) - _logs(alone_variance)).sum(axis=0)
         if kind == "dalton":
-            total += (_squares(z[~is_data], variance[~is_data]) - _squares(alone_z, alone_variance)).sum(
-                axis=0
-            )
+            total += (_squares(z[~is_data], variance[~is_data]) - _squares(alone_z, alone_variance)).sum(0)
         shifts = z[squared, 1:] / np.sqrt(variance[squared, :1])
         stretches = _logs(variance[is_data])[:, 1:]
         information = shifts.T @ shifts + stretches.T @ stretches / 2
-        if not (np.isfinite(total).all() and np.isfinite(information).all()):
-            return Score(-math.inf, np.full(len(total) - 1, np.nan), information)
-        if not self._checked_slopes:
-            self._checked_slopes = True
-            for k in np.flatnonzero(information.diagonal()[: self.model.p] == 0).tolist():
-                self.model.refuse_moving_jump(x, k)
-        return Score(-float(total[0]) / 2, -total[1:] / 2, information)
+        score = checked_score(-total[0] / 2, -total[1:] / 2, information)
+        self.model.refuse_moving_jumps(x, score.information.diagonal())
+        return score
 
-    def whitened_residuals(self) -> Floats:
-        """The data's innovations over their stds in the last evaluation, shape (n, m)."""
+    def whitened_residuals(self, x: Floats) -> Floats:
+        """The data's innovations over their stds, shape (n, m), with NaN for a missing value."""
+        self(x)
+        z, variance = self._rows.z[self._is_data, 0], self._rows.variance[self._is_data, 0]
         residuals = np.full(self.model.values.shape, np.nan)
-        residuals[self.model.observed] = (self._rows.z[:, 0] / np.sqrt(abs(self._rows.variance[:, 0])))[
-            self._is_data
-        ]
+        residuals[self.model.observed] = z / np.sqrt(abs(variance))
         return residuals
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from probode.arrays import Floats
-from probode.compilation import compiled, span
+from probode.compilation import compiled, inlined, span
 from probode.field import tape
 from probode.field.callback import call_python
 from probode.field.evaluation import Field, evaluate
@@ -109,6 +109,12 @@ def _partials(operation: int, a: float, b: float) -> tuple[float, float]:
     return left if abs(left) < np.inf else 0.0, right if abs(right) < np.inf else 0.0
 
 
+@inlined
+def _chain(left: float, a: float, right: float, b: float) -> float:
+    """left a + right b, where a zero partial hides an infinite operand."""
+    return (left * a if left else 0.0) + (right * b if right else 0.0)
+
+
 @compiled
 def _first_derivatives(field: Field, first: Floats) -> None:
     code, values = field.code, field.values[0]
@@ -117,7 +123,7 @@ def _first_derivatives(field: Field, first: Floats) -> None:
         if operation != tape.GIVEN:
             left, right = _partials(operation, values[a], values[b])
             for k in span(0, first.shape[1]):
-                first[i, k] = (left * first[a, k] if left else 0.0) + (right * first[b, k] if right else 0.0)
+                first[i, k] = _chain(left, first[a, k], right, first[b, k])
 
 
 @compiled
@@ -139,7 +145,5 @@ def _mixed_derivatives(field: Field, first: Floats, mixed: Floats) -> None:
             elif operation >= SQRT:
                 left_change = first[b, d + lane]
             for j in span(0, d):
-                carried = (left * mixed[a, lane, j] if left else 0.0) + (
-                    right * mixed[b, lane, j] if right else 0.0
-                )
+                carried = _chain(left, mixed[a, lane, j], right, mixed[b, lane, j])
                 mixed[i, lane, j] = carried + left_change * first[a, j] + right_change * first[b, j]

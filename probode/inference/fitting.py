@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from probode.arrays import Floats
 from probode.inference.beliefs import Beliefs
-from probode.inference.discretisation import ACCURACY, Discretisation
-from probode.inference.evaluator import Evaluator, step_variances
-from probode.inference.grid import count_steps, following
-from probode.inference.likelihood import check_kind
+from probode.inference.discretisation import Discretisation, check_filter
 from probode.inference.model import Model
-from probode.inference.optimiser import Optimum, maximise
-from probode.inference.result import Fit, conclude, misfit
+from probode.inference.result import Fit
+from probode.inference.stages import FINAL, ROUGH, Climber, InTheLimit, LastStage, OnAGrid
+from probode.inference.tempering import temper, tempering_work
+from probode.inference.verdict import conclude, misfit
+
+Attempt = tuple[float, tuple[float, ...]]
 
 # Attempts follow each other until the residuals look like noise. Each has a factor on the first guess,
 # and for each stage how far the solution may drift from one datum to the next, as a share of its size.
@@ -25,12 +25,7 @@ _ATTEMPTS = (
     (1.0, (0.03, 0.01, 0.001)),
     (3.0, (1.0, 0.1, 0.01)),
 )
-_TEMPERED_ORDER = 2  # a smoother prior would answer each datum with a large swing
-_ROUGH_GAIN, _FINAL_GAIN = 0.1, 1e-7  # of the log likelihood, below which a stage ends
-_ROUGH_BUDGET, _FINAL_BUDGET = 60, 200  # evaluations
-_USUAL_STEPS = 4000  # on a longer grid these budgets shrink, so that a hopeless fit ends soon
-_ROUGH_ACCURACY = 0.1  # of the grid, as a share of the noise
-_MOST_GRIDS = 4
+_CHEAP, _AFFORDABLE = 1e6, 2e9  # the work of a tempered evaluation, up to which it comes first, or at all
 _TELLING_DATA = 50  # fewer residuals may look like noise at a local optimum, so all attempts run
 
 
@@ -67,7 +62,7 @@ def fit(
     y0 : array_like, shape (d,)
     t_data : array_like, shape (n,)
     y_data : array_like, shape (m, n)
-        NaN marks a missing value.
+        Or a data frame with a row for each time. NaN marks a missing value.
     params0 : sequence of floats or arrays
         A first guess.
     noise : float or array_like, shape (m,), optional
@@ -83,8 +78,13 @@ def fit(
         each parameter. A dict goes by the names of `fun`'s arguments, "y0[0]" or "noise[0]".
     tempering : bool
         Begin with a large diffusion, under which the solution follows the data and local optima are few.
-    likelihood, diffusion, step, order, args, tstops
-        As for `Likelihood`; they describe the last stage.
+    likelihood, diffusion, step, order
+        As for `Likelihood`; they describe the last stage. Without `step` and `diffusion`, that is the limit
+        of zero diffusion, in which the likelihoods agree and the steps are adaptive.
+    args : tuple, optional
+        Arguments that are known.
+    tstops : array_like or dict, optional
+        Times at which `fun` jumps. A dict maps each to ``reset(t, y, *params, *args)``, such as a dose.
 
     Returns
     -------
@@ -111,79 +111,41 @@ def fit(
         raise ValueError(
             f"{model.observed.sum()} data cannot determine the noise beside the other unknowns; give `noise`"
         )
-    beliefs, kind, searches = Beliefs(model, bounds, priors), check_kind(likelihood, model), []
-    for factor, drifts in _ATTEMPTS if tempering else ((1.0, ()),):
-        searches.append(search := _Search(Discretisation(model, step, diffusion, order), beliefs, kind))
-        search.explore(factor, drifts)
-        telling = search.optimum.converged and model.observed.sum() >= _TELLING_DATA
-        if telling and not misfit(search.evaluator, search.optimum.x, kind):
-            break
-    best = max(searches, key=lambda search: search.optimum.score.value + search.optimum.converged)
-    best.polish()
-    evaluations = sum(search.evaluations for search in searches)
-    result = conclude(best.setting, best.evaluator, beliefs, best.optimum, kind, evaluations)
-    if result.doubts and any(search.setting.is_chaotic for search in searches):
+    check_filter(model, likelihood, order)
+    climber = Climber(Beliefs(model, bounds, priors))
+
+    def last_stage() -> LastStage:
+        if step is None and diffusion is None:
+            return InTheLimit(model, climber)
+        return OnAGrid(Discretisation(model, likelihood, step, diffusion, order), climber)
+
+    stages = _explore(model, climber, last_stage, _attempts(model) if tempering else [(1.0, ())])
+    best = max(stages, key=lambda stage: stage.optimum.value + stage.optimum.converged)
+    best.settle(best.optimum.x, FINAL)
+    result = conclude(best, climber)
+    if result.doubts and any(stage.is_chaotic for stage in stages):
         result.doubts.append("The model seems chaotic: try likelihood='forecast' with a larger `diffusion`.")
     if result.doubts:
         warnings.warn(result.message, stacklevel=2)
     return result
 
 
-class _Search:
-    """One attempt from the model's start. Attributes: its last `evaluator`, and the `optimum` there."""
+def _attempts(model: Model) -> list[Attempt]:
+    """Tempering costs d³ a step, so a large problem tries without it first, and a huge one only so."""
+    if (work := tempering_work(model)) <= _CHEAP:
+        return list(_ATTEMPTS)
+    affordable = ((factor, drifts if work <= _AFFORDABLE else ()) for factor, drifts in _ATTEMPTS)
+    return list(dict.fromkeys([(1.0, ()), *affordable]))
 
-    def __init__(self, setting: Discretisation, beliefs: Beliefs, kind: str) -> None:
-        self.setting, self.beliefs, self.kind, self.evaluations = setting, beliefs, kind, 0
 
-    def explore(self, factor: float, drifts: tuple[float, ...]) -> None:
-        model, region = self.setting.model, self.beliefs.region
-        x = np.append(factor * model.start[: model.p], model.start[model.p :]).clip(region.low, region.high)
-        self._settle(self._temper(x, drifts), _ROUGH_ACCURACY, _ROUGH_GAIN, _ROUGH_BUDGET)
-
-    def polish(self) -> None:
-        self._settle(self.optimum.x, ACCURACY, _FINAL_GAIN, _FINAL_BUDGET)
-
-    def _settle(self, x: Floats, accuracy: float, gain: float, budget: int) -> None:
-        """Maximise on a fixed grid, and again if that grid does not suit the optimum."""
-        setting = self.setting
-        setting.adapt(x, accuracy)
-        for _ in range(_MOST_GRIDS):
-            self.evaluator = setting.evaluator(True)
-            self.optimum = self._maximise(
-                self.evaluator, self.kind, x, gain, 1 if setting.is_chaotic else budget
-            )
-            changed = setting.adapt(x := self.optimum.x, accuracy) | setting.allow_for_error()
-            if not (changed and self.optimum.converged):
-                break
-        if setting.failure:  # the grid has stepped over a blow-up
-            self.optimum = Optimum(x, self.optimum.score._replace(value=-np.inf), False, 0)
-
-    def _maximise(self, evaluator: Evaluator, kind: str, x: Floats, gain: float, budget: int) -> Optimum:
-        posterior = lambda x: self.beliefs.added(evaluator(x, kind), x)
-        budget = min(budget, max(budget * _USUAL_STEPS // evaluator.steps, 15))
-        optimum = maximise(posterior, x, self.beliefs.region, gain, budget)
-        self.evaluations += optimum.evaluations
-        return optimum
-
-    def _temper(self, x: Floats, drifts: tuple[float, ...]) -> Floats:
-        model = self.setting.model
-        times = len(np.unique(model.times))
-        uniform = self.setting.uniform(int(np.clip(4 * times, 256, 2048)))
-        for drift in drifts:
-            solution = model.solve(x, uniform[-1][-1], rtol=1e-3)
-            grid = following(uniform, solution.t) if solution.success else uniform
-            sizes = self._sizes(solution.y if solution.success else solution.y[:, :1])
-            variances = step_variances(drift * sizes, count_steps(grid) / times, _TEMPERED_ORDER)
-            evaluator = Evaluator(model, grid, _TEMPERED_ORDER, variances, sizes, True)
-            x = self._maximise(evaluator, "forecast", x, _ROUGH_GAIN, _ROUGH_BUDGET).x
-            x = np.append(x[: model.noise_start], model.start[model.noise_start :])
-        return x
-
-    def _sizes(self, path: Floats) -> Floats:
-        """How much each component varies: in the data if they hold it, or else along `path`."""
-        model = self.setting.model
-        sizes = np.maximum(path.std(axis=1), 0.1 * abs(path).max(axis=1))
-        sizes[sizes == 0] = model.sizes.min()
-        if model.components is not None:
-            sizes[model.components] = np.maximum(np.nanstd(model.values, axis=0), 1e-3 * model.sizes)
-        return sizes
+def _explore(
+    model: Model, climber: Climber, last_stage: Callable[[], LastStage], attempts: list[Attempt]
+) -> list[LastStage]:
+    stages, start, (low, high, _) = [], climber.beliefs.start, climber.beliefs.region
+    for factor, drifts in attempts:
+        stages.append(stage := last_stage())
+        x = np.append(factor * start[: model.p], start[model.p :]).clip(low, high)
+        stage.settle(temper(model, climber, x, drifts) if drifts else x, ROUGH)
+        if stage.optimum.converged and model.observed.sum() >= _TELLING_DATA and not misfit(stage):
+            break
+    return stages

@@ -9,22 +9,15 @@ import numpy as np
 
 from probode.arrays import Floats, as_numbers
 from probode.inference.discretisation import Discretisation
-from probode.inference.evaluator import Evaluator, Score
+from probode.inference.evaluator import Evaluator
 from probode.inference.model import Model
-
-
-def check_kind(likelihood: Any, model: Model) -> str:
-    if likelihood not in ("fenrir", "dalton", "forecast"):
-        raise ValueError(f"`likelihood` must be 'fenrir', 'dalton' or 'forecast', not {likelihood!r}")
-    if likelihood == "forecast" and model.noise is None and not model.fits_noise:
-        raise ValueError("likelihood='forecast' needs `noise` or `fit_noise`")
-    return likelihood
+from probode.inference.score import Score, no_score
 
 
 class Likelihood:
     """The log likelihood as a smooth function of a vector of unknowns, for optimisers and samplers.
 
-    It traces `fun` and fixes its grid once, at `params0`. It can be pickled if `fun` can; threads need
+    It traces `fun` and fixes its grid once, at `params0`. It can be pickled; threads need
     one each. Where the filter breaks down, its value is -inf.
 
     Parameters
@@ -36,7 +29,7 @@ class Likelihood:
     t_data : array_like, shape (n,)
         Any times within `t_span`, in any order and with repeats.
     y_data : array_like, shape (m, n)
-        NaN marks a missing value.
+        Or a data frame with a row for each time. NaN marks a missing value.
     params0 : sequence of floats or arrays
     noise : float or array_like, shape (m,), optional
         The std of each row's Gaussian noise. By default, the root mean square of its residuals.
@@ -101,11 +94,11 @@ class Likelihood:
     ) -> None:
         options = {"noise": noise, "observe": observe, "args": args, "tstops": tstops, "fit_y0": fit_y0}
         model = Model(fun, t_span, y0, t_data, y_data, params0, **options, fit_noise=fit_noise)
-        self._kind = check_kind(likelihood, model)
-        self._setting, self.x0 = Discretisation(model, step, diffusion, order), model.start.copy()
-        self._setting.adapt(model.start)
+        self.x0 = model.start.copy()
+        self._discretisation = Discretisation(model, likelihood, step, diffusion, order)
+        self._discretisation.adapt(model.start)
         self._evaluators: dict[bool, Evaluator] = {}
-        if self._setting.is_too_coarse:
+        if self._discretisation.is_too_coarse:
             warnings.warn(
                 "The error of the grid is not small beside the noise, and the default diffusion ignores "
                 "it. Use a smaller `step`, or a `diffusion` that allows for it.",
@@ -114,16 +107,16 @@ class Likelihood:
 
     @property
     def names(self) -> list[str]:
-        return self._setting.model.names
+        return self._discretisation.model.names
 
     @property
     def grid(self) -> Floats:
-        first, *later = self._setting.grid
+        first, *later = self._discretisation.grid
         return np.concatenate([first, *(leg[1:] for leg in later)])
 
     @property
     def diffusion(self) -> Floats:
-        return self._setting.diffusion
+        return self._discretisation.diffusion
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_evaluators": {}}
@@ -133,8 +126,8 @@ class Likelihood:
         if x.shape != self.x0.shape or x.dtype.kind == "c":
             raise ValueError(f"`x` must hold the real unknowns {self.names}, but has shape {x.shape}")
         if derivatives not in self._evaluators:
-            self._evaluators[derivatives] = self._setting.evaluator(derivatives)
-        return self._evaluators[derivatives](x, self._kind)
+            self._evaluators[derivatives] = self._discretisation.evaluator(derivatives * len(x))
+        return self._evaluators[derivatives](x)
 
     def __call__(self, x: Any) -> float:
         """The log likelihood at the unknowns x, shape (k,)."""
@@ -186,6 +179,6 @@ def log_likelihood(
     2.653
     """
     function = Likelihood(fun, t_span, y0, t_data, y_data, params0, **options)
-    if function._setting.failure:
-        return (-math.inf, np.full(len(function.x0), np.nan)) if gradient else -math.inf
+    if function._discretisation.failure:
+        return no_score(len(function.x0))[:2] if gradient else -math.inf
     return function.value_and_gradient(function.x0) if gradient else function(function.x0)

@@ -7,21 +7,13 @@ from typing import Any
 import numpy as np
 
 from probode.arrays import Floats
-from probode.inference.beliefs import Beliefs
-from probode.inference.discretisation import Discretisation
-from probode.inference.evaluator import LEAST_NOISE, Evaluator
 from probode.inference.model import Model
-from probode.inference.optimiser import Optimum
 from probode.solution import Solution
-
-_SINGULAR = 1e-9  # an eigenvalue of the information, scaled to a unit diagonal, that counts as zero
-_VAGUE = 10.0  # a std this many times the size of the estimate and of its start says nothing
-_SIGNIFICANT = 4.5  # standard deviations
 
 
 @dataclass(repr=False, eq=False)
 class Fit:
-    """The result of `fit`. Printing it gives a summary.
+    """The result of `fit`. Printing it gives a summary, and it can be pickled.
 
     Attributes
     ----------
@@ -91,7 +83,7 @@ class Fit:
 
     @property
     def noise(self) -> Any:
-        return self.x[self._model.noise_start :] if self._model.fits_noise else self._model.noise
+        return self._model.noise_at(self.x)
 
     @property
     def noise_std(self) -> Floats:
@@ -146,7 +138,7 @@ class Fit:
                     times, curve - width, curve + width, color=line.get_color(), alpha=alpha, lw=0
                 )
         ax.set_xlabel("t")
-        ax.legend()
+        ax.legend(title="95% bands: curve (dark), new datum (light)", title_fontsize="small")
         return ax
 
     def _curve_stds(self, times: Floats) -> Floats:
@@ -162,75 +154,3 @@ class Fit:
             slopes.append(np.subtract(*(model.predict(x, times, states) for x, states in ends)) / 2e-3)
         correlation = self.x_cov[:count, :count] / np.outer(stds, stds)
         return np.sqrt(abs(np.einsum("atm,ab,btm->tm", slopes, correlation, slopes)))
-
-
-def misfit(evaluator: Evaluator, x: Floats, kind: str) -> str:
-    """What shows that the residuals at x are not the noise that they should be, if anything does."""
-    model = evaluator.model
-    evaluator(x, kind)
-    noise = x[model.noise_start :] if model.fits_noise else model.noise
-    assert noise is not None
-    rows = [
-        row[~np.isnan(row)]
-        for row in evaluator.whitened_residuals().T[noise > 100 * LEAST_NOISE * model.sizes]
-    ]
-    count, squares = sum(map(len, rows)), sum(row @ row for row in rows)
-    if count and math.sqrt(2 * squares) - math.sqrt(2 * count) > _SIGNIFICANT:
-        return f"The residuals are {math.sqrt(squares / count):.2g} times the noise."
-    if model.fits_noise and count > 5 and (noise > 0.9 * np.nanstd(model.values, axis=0)).all():
-        return "The fit explains the data no better than a constant."
-    for row in rows:
-        correlation = row[1:] @ row[:-1] / (row @ row + 1e-2 * len(row))
-        if correlation > max(0.2, min(_SIGNIFICANT / math.sqrt(len(row)), 0.7)) and len(row) > 10:
-            return f"Successive residuals are correlated ({correlation:.2f})."
-    return ""
-
-
-def conclude(
-    setting: Discretisation, evaluator: Evaluator, beliefs: Beliefs, optimum: Optimum, kind: str, nfev: int
-) -> Fit:
-    model, x, doubts = setting.model, optimum.x.copy(), []
-    names, (low, high, floor) = model.names, beliefs.region
-    if not math.isfinite(optimum.score.value):
-        cause = setting.failure or "The filter breaks down on its grid; try a smaller `step`."
-        doubts.append(f"The fit did not converge: no parameters near `params0` could be solved for. {cause}")
-    elif not optimum.converged:
-        doubts.append("The fit did not converge; try another start, `bounds` or `priors`.")
-    elif symptom := misfit(evaluator, x, kind):
-        doubts.append(f"{symptom} This may be a local optimum or the wrong model, and `std` too small.")
-    if bounded := [
-        names[k] for k in range(model.noise_start) if low[k] < high[k] and x[k] in (low[k], high[k])
-    ]:
-        doubts.append(f"At a bound, which `std` ignores: {', '.join(bounded)}.")
-    count, levels = model.observed.sum(), slice(model.noise_start, None)
-    if model.fits_noise:  # the most likely levels are too small, by the freedom that the fit has used
-        x[levels] = np.minimum(x[levels] * math.sqrt(count / (count - model.noise_start)), high[levels])
-    score, cov = evaluator(x, kind), np.full((len(x), len(x)), np.nan)
-    vague = np.zeros(len(x), bool)
-    if math.isfinite(optimum.score.value + score.value):
-        free, sizes = np.ix_(low < high, low < high), abs(x) + 10 * floor
-        cov[:] = 0.0
-        cov[free] = _inverse(beliefs.added(score, x).information[free], sizes[low < high])
-        vague[: model.noise_start] = (np.sqrt(cov.diagonal()) > _VAGUE * sizes)[: model.noise_start]
-    if vague.any():
-        doubts.append(
-            f"Not identifiable from these data: {', '.join(np.array(names)[vague])}. Fix a parameter, "
-            "give it a prior, or observe more."
-        )
-    solution = model.solve(x, model.t_span[1], rtol=1e-8)
-    return Fit(
-        x, cov, names, solution, score.value, optimum.converged, not vague.any(), doubts, nfev, _model=model
-    )
-
-
-def _inverse(information: Floats, sizes: Floats) -> Floats:
-    """The covariance; an unknown that can move without changing the likelihood has infinite variance."""
-    diagonal = information.diagonal()
-    scale = np.where(diagonal * sizes**2 > 1e-12, 1 / np.sqrt(diagonal + (diagonal == 0)), 0.0)
-    curvatures, axes = np.linalg.eigh(information * scale * scale[:, None])
-    flat = curvatures < _SINGULAR
-    cov = (axes[:, ~flat] / curvatures[~flat]) @ axes[:, ~flat].T * scale * scale[:, None]
-    lost = np.linalg.norm(axes[:, flat], axis=1) > 1e-3
-    cov[lost], cov[:, lost] = np.nan, np.nan
-    cov[lost, lost] = np.inf
-    return cov

@@ -14,6 +14,8 @@ from probode.field.tracing import Trace
 class Taped(Trace):
     """A right-hand side that the solver need not trace."""
 
+    __eq__, __hash__ = object.__eq__, object.__hash__  # as for a function, and unlike a tuple of arrays
+
     @cached_property
     def _field(self) -> Field:
         state = record(FIELD_STATE, earliest=-np.inf, latest=np.inf)
@@ -28,12 +30,12 @@ class Taped(Trace):
         return out
 
 
-def with_tangents(function: Taped, directions: int, slots: Indices, seeds: Floats) -> Taped:
-    """The system (y, s₁, ..., s_k) with s' = ∂f/∂y s + ∂f/∂θ seed, for k `directions`.
+def with_tangents(function: Taped, d: int, k: int, slots: Indices, seeds: Floats) -> Taped:
+    """(y, s₁, ..., s_k) -> f and each ∂f/∂y s + ∂f/∂θ seed, for a y of length d.
 
     Direction j moves the constant in `slots[j]` by `seeds[j]`; later directions move no constant.
     """
-    d, k, n = len(function.outputs), directions, len(function.code)
+    n = len(function.code)
     place = np.arange(n) + k * d * (np.arange(n) >= STATE_SLOT + d)
     operation = function.code[:, tape.OPERATION] % tape.SLOPE_ONLY
     a, b = place[function.code[:, tape.LEFT]], place[function.code[:, tape.RIGHT]]

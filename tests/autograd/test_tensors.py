@@ -51,7 +51,7 @@ def test_a_tape_and_its_tangents_agree_with_torch_away_from_the_recorded_point(f
     value, tangent = torch.autograd.functional.jvp(
         lambda y, w: fun(torch.tensor(0.7, dtype=y.dtype), y, w), (y, w.detach()), (s, move)
     )
-    both = with_tangents(field.taped, 1, slots, np.full(len(slots), 2.0))(0.7, np.append(y, s))
+    both = with_tangents(field.taped, 6, 1, slots, np.full(len(slots), 2.0))(0.7, np.append(y, s))
     np.testing.assert_allclose(both, np.append(value, tangent), rtol=1e-12, atol=1e-14)
 
 

@@ -22,6 +22,10 @@ def fitzhugh_nagumo(t, y, a, b, c):
     return [c * (y[0] - y[0] ** 3 / 3 + y[1]), -(y[0] - a + b * y[1]) / c]
 
 
+def lorenz(t, y, s, r, b):
+    return [s * (y[1] - y[0]), y[0] * (r - y[2]) - y[1], y[0] * y[1] - b * y[2]]
+
+
 def decay(t, y, rate):
     return -rate * y
 
@@ -79,7 +83,6 @@ def test_stiff_rates_of_very_different_sizes():
 
 
 def test_a_long_chaotic_series_is_fitted_by_its_forecasts():
-    lorenz = lambda t, y, s, r, b: [s * (y[1] - y[0]), y[0] * (r - y[2]) - y[1], y[0] * y[1] - b * y[2]]
     t, truth = np.linspace(0.1, 30, 300), [10, 28, 8 / 3]
     problem = lorenz, (0, 30), [1, 1, 20], t, simulate(lorenz, [1, 1, 20], truth, 0.5, t)
     result = probode.fit(*problem, [5, 20, 5], likelihood="forecast", step=0.01, diffusion=1e18)
@@ -138,8 +141,57 @@ def test_intervals_cover_the_truth():
     assert 90 <= covered <= 99
 
 
+def test_a_chaotic_series_ends_with_advice():
+    t = np.linspace(0.1, 30, 300)
+    data = simulate(lorenz, [1, 1, 20], [10, 28, 8 / 3], 0.5, t)
+    with pytest.warns(UserWarning, match="chaotic"):
+        probode.fit(lorenz, (0, 30), [1, 1, 20], t, data, [5, 20, 5])
+
+
+@pytest.mark.parametrize(
+    "solve", [lambda x: x, lambda x: np.linalg.solve([[1.0]], x)], ids=["traced", "called"]
+)
+def test_doses_whose_size_is_unknown(solve):
+    doses, t = [0, 2.05, 6.05], T[::3]
+    curve = lambda t, rate, dose: sum(dose * np.exp(-rate * (t - s)) * (t > s) for s in doses)
+    data = np.random.default_rng(0).normal(curve(t, 0.4, 2), 0.05)
+    best, cov = scipy.optimize.curve_fit(curve, t, data, [0.4, 2])
+    problem = lambda t, y, rate, dose: solve(-rate * y), (0, 10), [0], t, data, [1, 1]
+    stops = dict.fromkeys(doses, lambda t, y, rate, dose: solve(y + dose))
+    result = pickle.loads(pickle.dumps(probode.fit(*problem, tstops=stops)))
+    np.testing.assert_allclose(result.params, best, rtol=1e-5)
+    np.testing.assert_allclose(result.cov, cov, rtol=1e-3)
+    np.testing.assert_allclose(result.solution.sol(t)[0], curve(t, *best), rtol=1e-4)
+    with pytest.raises(ValueError, match="does not follow the resets"):
+        probode.Likelihood(*problem, tstops=stops)
+
+
+def test_more_components_than_the_filter_could_hold():
+    d, rng = 300, np.random.default_rng(0)
+    y0 = rng.uniform(1, 2, d)
+    data = pd.DataFrame(rng.normal(np.outer(np.exp(-0.4 * T), y0), 0.05))  # a row for each time
+    result = probode.fit(decay, (0, 10), y0, T, data, [2.0])
+    assert abs(result.params - 0.4) < 3 * result.std < 0.005
+    assert result.noise.mean() == pytest.approx(0.05, rel=0.02)
+
+
+@pytest.mark.parametrize("priors", [None, {"noise[0]": scipy.stats.lognorm(0.1, scale=0.08)}])
+def test_the_limit_of_zero_diffusion_agrees_with_a_fine_grid(priors):
+    problem = pendulum, (0, 10), [0.8, 0], T, simulate(pendulum, [0.8, 0], [3], 0.1), [2.0]
+    limit, grid = (probode.fit(*problem, fit_y0=[0], priors=priors, step=step) for step in (None, 0.01))
+    np.testing.assert_allclose(limit.x, grid.x, rtol=1e-4)
+    np.testing.assert_allclose(limit.x_cov, grid.x_cov, rtol=1e-3, atol=1e-10)
+    assert limit.log_likelihood == pytest.approx(grid.log_likelihood, abs=1e-3)
+
+
+def test_a_parameter_of_an_unobserved_component_is_not_taken_for_a_jump():
+    fun = lambda t, y, a, b: [-a * y[0], -b * y[1]]
+    with pytest.warns(UserWarning, match="Not identifiable from these data: b\\."):
+        probode.fit(fun, (0, 10), [2, 1], *DECAY[3:], [1, 1], observe=[0])
+
+
 def test_summary_plot_and_pickle():
-    result = pickle.loads(pickle.dumps(probode.fit(*DECAY, [1.0])))
+    result = pickle.loads(pickle.dumps(probode.fit(lambda t, y, rate: -rate * y, *DECAY[1:], [1.0])))
     assert f"{result.params[0]:.6g}" in str(result) and "The fit converged." in str(result)
     band = result.plot(labels=["amount"]).collections[0].get_paths()[0].vertices
     widest = 1.96 * result.std[0] * 2 / (np.e * result.params[0])  # of ∂y/∂rate = -2 t exp(-rate t)
