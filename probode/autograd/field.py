@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from probode.arrays import Floats, as_numbers
 from probode.autograd.recording import Tracer, Watcher, map_tensors, tensors_in
 from probode.field.recorder import Untraceable
-from probode.sensitivity.rows import Rows
+from probode.sensitivity.batch import Batch, PullBack
 from probode.sensitivity.tangents import Taped
 
 
@@ -45,15 +45,15 @@ class _Substitution(TorchFunctionMode):
 class TorchField:
     """fun(t, y, *args), for a y like `y0`.
 
-    Attributes: `parameters` maps ids to the tensors that fun reads and that require gradients. `taped`
-    is its tape, or that of one of its `Rows`; else `reason` says why there is none. `parameter_slots` belong
-    to that tape. `escapes` and `switches` are a `Watcher`'s.
+    Attributes: `parameters` maps ids to the tensors that fun reads and that require gradients. `taped` is its
+    tape, with the `parameter_slots`, or a `Batch` of the tape of one row; else `reason` says why there is
+    none. `escapes` and `switches` are a `Watcher`'s.
     """
 
     def __init__(self, fun: Any, args: tuple[Any, ...], t0: float, y0: Tensor, reason: str | None) -> None:
         self._fun, self._args = fun, args
         self.shape, self.dtype, self.device = y0.shape, y0.dtype, y0.device
-        tracer, result = self._record(t0, y0, reason)
+        tracer, result = self._record(t0, y0, reason, 1)
         if result.is_complex() or (result.shape != y0.shape and result.squeeze().shape != y0.squeeze().shape):
             raise ValueError(
                 f"`fun` must return real values of the shape of `y0`, {tuple(y0.shape)}, "
@@ -63,7 +63,7 @@ class TorchField:
         self.escapes, self.switches, self.precision = tracer.escapes, tracer.switches, tracer.precision
         self.first = t0, as_array(y0).flatten(), as_array(result).flatten()
         self.is_double = self.precision < 1e-10
-        self.taped: Taped | Rows | None = None
+        self.taped: Taped | Batch | None = None
         self.reason: str | None = None
         try:
             self.taped, self.parameter_slots = tracer.tape(result)
@@ -72,38 +72,47 @@ class TorchField:
             if not (tracer.plain and y0.numel() > math.prod(y0.shape[-1:]) and self._trace_a_row(t0, y0)):
                 self.reason = str(refusal)
 
-    def _record(self, t0: float, y0: Tensor, reason: str | None) -> tuple[Tracer, Tensor]:
+    def _record(self, t0: float, y0: Tensor, reason: str | None, repeats: int) -> tuple[Tracer, Tensor]:
         with torch.inference_mode(False), torch.enable_grad():
             t, y = self.tensor(t0), y0.detach().clone().requires_grad_(y0.requires_grad).clone()
-            with Tracer(t, y, reason) as tracer:
+            with Tracer(t, y, reason, repeats) as tracer:
                 result = self.call(t, y)
             tracer.finish(result)
         return tracer, result
 
     def _trace_a_row(self, t0: float, y0: Tensor) -> bool:
         """Try whether the function treats each row of a batch as it would treat that row alone."""
-        row = y0[(slice(1),) * (y0.ndim - 1)]
+        row, count = y0[(slice(1),) * (y0.ndim - 1)], math.prod(y0.shape[:-1])
         try:
             with warnings.catch_warnings(action="error"):
-                tracer, result = self._record(t0, row, None)
+                tracer, result = self._record(t0, row, None, count)
             if result.shape != row.shape or list(tracer.parameters) != list(self.parameters):
                 return False
-            rows = Rows(*tracer.tape(result), y0.numel() // row.numel())
+            batch = Batch(*tracer.tape(result), count)
         except (Untraceable, Exception):  # it insists on the whole batch
             return False
-        # The derivatives at unequal rows show a coupling, even one whose weight is zero at present.
-        y, (nudge, weights) = self.first[1], np.sin(np.outer([1, 2], np.arange(1, y0.numel() + 1) ** 2))
-        y = y + 0.1 * nudge**2 * (y + (y == 0) * (abs(y).max() or 1.0))
-        with torch.inference_mode(False):
-            expected, found = (function.linearize(t0, y)(weights, True) for function in (self, rows))
-        for part in (slice(len(y)), slice(len(y), None)):
-            if not np.linalg.norm((found - expected)[part]) <= 100 * self.precision * np.linalg.norm(
-                expected[part]
-            ):
-                return False
-        self.taped = rows
+        if not self._has_derivatives_of(batch):
+            return False
+        self.taped = batch
         self.audit(*self.first)
         return True
+
+    def _has_derivatives_of(self, batch: Batch) -> bool:
+        """Those at unequal rows show a coupling, even one whose weight is zero at present."""
+        (t, y, _), d = self.first, len(self.first[1])
+        nudge, weights = np.sin(np.outer([1, 2], np.arange(1, d + 1) ** 2))
+        y = y + 0.1 * nudge**2 * (y + (y == 0) * (abs(y).max() or 1.0))
+        expected, found = np.empty((2, d + self.parameter_count))
+        with torch.inference_mode(False):
+            self.linearize(t, y)(weights, expected)
+        batch.linearize(t, y)(weights, found)
+        misses, slack = found - expected, 100 * self.precision
+        parts = slice(d), slice(d, None)
+        return all(np.linalg.norm(misses[part]) <= slack * np.linalg.norm(expected[part]) for part in parts)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters.values())
 
     def tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, dtype=self.dtype, device=self.device)
@@ -175,20 +184,22 @@ class TorchField:
                 nodes += [earlier for earlier, _ in node.next_functions]  # type: ignore[union-attr]
         return parameters
 
-    def linearize(self, t: float, y: Floats) -> Callable[[Floats, bool], Floats]:
-        """(v, with parameters) -> vᵀ ∂f/∂y at (t, y), followed by vᵀ ∂f/∂θ if that is asked for."""
+    def linearize(self, t: float, y: Floats) -> PullBack:
         parameters, sources = list(self.parameters.values()), self._sources
         state = self.state(y).requires_grad_()
         replaced = any(a is not b for a, b in zip(parameters, sources))
         with torch.enable_grad(), _Substitution(parameters, sources) if replaced else nullcontext():
             result = self.call(self.tensor(t), state)
 
-        def pull_back(v: Floats, with_parameters: bool) -> Floats:
-            inputs = [state, *sources] if with_parameters else [state]
+        def pull_back(v: Floats, out: Floats) -> None:
             if not result.requires_grad:
-                return np.zeros(sum(x.numel() for x in inputs))
+                out[:] = 0.0
+                return
+            inputs, first = [state, *sources] if len(out) > len(y) else [state], 0
             weights = torch.from_numpy(v.reshape(result.shape)).to(result.device, result.dtype)
-            parts = torch.autograd.grad(result, inputs, weights, retain_graph=True, materialize_grads=True)
-            return np.concatenate([part.numpy(force=True) for part in parts], axis=None, dtype=float)
+            for part in torch.autograd.grad(
+                result, inputs, weights, retain_graph=True, materialize_grads=True
+            ):
+                out[first : (first := first + part.numel())].reshape(part.shape)[...] = part.numpy(force=True)
 
         return pull_back

@@ -14,12 +14,13 @@ from probode.autograd.field import TorchField, as_array
 from probode.autograd.recording import map_tensors
 from probode.inputs import LEAST_RTOL, check_args, check_span, check_state, check_stops
 from probode.sensitivity.adjoint import Adjoint
+from probode.sensitivity.batch import Batch
 from probode.sensitivity.forward import Unsolvable, solve_tangents
-from probode.sensitivity.rows import Rows
 from probode.sensitivity.tangents import Taped, with_tangents
 from probode.solution import Solution
 
 _MOST_TANGENT_SLOTS = 4000  # beyond this the adjoint is cheaper, although its steps run in Python
+_RESTART_WORK = 1e5  # the directions² × slots that cost as much as one restart of a stiff adjoint
 _LEAST_ROUNDINGS = 50  # rtol in units of the precision, where f is called in float32
 _FIXED_STEP_RTOL = 1e-8  # of the sensitivities, where the solve has no tolerance of its own
 
@@ -62,7 +63,7 @@ class Flow:
             field.audit(solution.t[k], np.array(solution.y[:, k]))
         if field.taped is not taped:
             return self._solve(solver, span)
-        if isinstance(taped, Rows):
+        if isinstance(taped, Batch):
             solution.route, solution.route_reason = (
                 "traced",
                 "the arithmetic of one row runs for all, compiled",
@@ -125,10 +126,9 @@ class Flow:
         function: Any = field.taped or field
         if isinstance(function, Taped):
             directions = len(field.parameter_slots) + d * with_start
-            # A stiff adjoint starts anew at each output, with a fast transient.
-            if directions * len(function.code) <= _MOST_TANGENT_SLOTS * (50 if self.solution.njev else 1):
+            if self._tangents_are_cheaper(directions, len(function.code), weights.any(axis=1).sum()):
                 return self._by_sensitivities(function, times, weights, directions, rtol, atol)
-            function = Rows(function, field.parameter_slots, 1)
+            function = Batch(function, field.parameter_slots, 1)
         elif function is field:
             obstacles.refuse_changed(field)
             obstacles.refuse_escapes(field, self.mean, self.nodes)
@@ -136,8 +136,13 @@ class Flow:
         accuracy = np.min(rtol) if relative else np.min(atol) / (abs(self._start).max() or 1)
         precision = field.precision if function is field else EPSILON
         adjoint = Adjoint(function.linearize, self.mean, self.nodes, float(accuracy), precision)
-        parameters = sum(parameter.numel() for parameter in field.parameters.values())
-        return adjoint.run(times, weights, [t for t, _ in self._stops], parameters)
+        return adjoint.run(times, weights, [t for t, _ in self._stops], field.parameter_count)
+
+    def _tangents_are_cheaper(self, directions: int, slots: int, outputs: int) -> bool:
+        """Stiff tangents all meet in one factorisation, while a stiff adjoint starts anew at each output."""
+        if directions * slots <= _MOST_TANGENT_SLOTS:
+            return True
+        return self.solution.njev > 0 and directions**2 * slots <= _RESTART_WORK * min(outputs, 1000)
 
     def _refuse_options(self) -> None:
         mass, stops = self._constants

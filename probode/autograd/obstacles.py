@@ -38,7 +38,8 @@ def refuse_escapes(field: TorchField, mean: Mean, nodes: Floats) -> None:
         weights = rng.standard_normal(len(y))
         state = torch.from_numpy(y)  # shares its memory with y
         inputs = [state, *field.parameters.values()]
-        slopes = np.split(field.linearize(t, y)(weights, True), np.cumsum([x.numel() for x in inputs])[:-1])
+        field.linearize(t, y)(weights, pulled := np.empty(len(y) + field.parameter_count))
+        slopes = np.split(pulled, np.cumsum([x.numel() for x in inputs])[:-1])
         middle = field(t, y)
         for tensor, slope in zip(inputs, slopes):
             data, saved = tensor.data, tensor.detach().clone()  # `data` leaves the version alone

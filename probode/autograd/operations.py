@@ -35,6 +35,7 @@ SWITCHES = _words(
     """lt le gt ge less less_equal greater greater_equal sign sgn heaviside floor ceil round trunc frac
     remainder mod fmod floordiv floor_divide argmax argmin bucketize searchsorted long int"""
 )
+TRANSPOSES = _words("T mT t transpose")
 PRODUCTS = _words("matmul rmatmul mm mv bmm linear")
 
 

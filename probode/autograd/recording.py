@@ -22,6 +22,8 @@ from probode.sensitivity.tangents import Taped
 
 TIME, STATE, PARAMETER = 1, 2, 4  # bits for what a tensor depends on
 _MAX_ENTRIES = 2000  # of one operation; beyond, torch's kernels beat the tape despite the cost of a call
+_MAX_PRODUCTS = 20_000  # of one matrix product, whose call into torch is dearer
+_MAX_REPEATED_PRODUCTS = 1e7  # of one, over all the rows that run the same tape
 _MAX_BATCHED_PRODUCTS = 500  # beyond, the tape of one row serves a batch better
 _CONVERSIONS = ("__float__", "__int__", "__bool__")  # unlike the methods of these names
 
@@ -130,14 +132,20 @@ class Watcher(TorchFunctionMode):
 
 
 class Tracer(Watcher):
-    """Also records a tape, until `reason` says why it cannot. `plain` says that all operations are known."""
+    """Also records a tape, until `reason` says why it cannot. `plain` says that all operations are known.
 
-    def __init__(self, t: Tensor, y: Tensor, reason: str | None) -> None:
+    An evaluation will run the tape `repeats` times.
+    """
+
+    def __init__(self, t: Tensor, y: Tensor, reason: str | None, repeats: int) -> None:
         super().__init__(t, y)
         self.recorder = Recorder(y.numel())
         self.reason = reason or ("its tensors are not on the CPU" if y.device.type != "cpu" else None)
         self.plain = self.reason is None
-        self._most_products = _MAX_BATCHED_PRODUCTS if math.prod(y.shape[:-1]) >= 8 else _MAX_ENTRIES
+        self._most_products = max(min(_MAX_PRODUCTS, _MAX_REPEATED_PRODUCTS / repeats), _MAX_ENTRIES)
+        self._most_entries = self._most_products if repeats > 1 else _MAX_ENTRIES
+        if (rows := math.prod(y.shape[:-1])) > 1:
+            self._most_products = _MAX_BATCHED_PRODUCTS if rows >= 8 else _MAX_ENTRIES
         self._slots = {
             id(t): torch.tensor(TIME_SLOT),
             id(y): torch.arange(STATE_SLOT, STATE_SLOT + y.numel()).reshape(y.shape),
@@ -146,7 +154,7 @@ class Tracer(Watcher):
     def slots(self, tensor: Tensor) -> Tensor:
         """A tensor that is new to the tape becomes constants there."""
         if (slots := self._slots.get(id(tensor))) is None:
-            if tensor.numel() > _MAX_ENTRIES or tensor.is_complex():
+            if tensor.numel() > _MAX_PRODUCTS or tensor.is_complex():
                 raise Untraceable("its tensors are large or complex")
             slots = torch.from_numpy(np.array(self.recorder.constants(tensor.detach().double().numpy())))
             if id(tensor) in self.parameters:
@@ -172,8 +180,7 @@ class Tracer(Watcher):
         try:
             if name in operations.ESCAPES or not torch.is_grad_enabled():
                 raise Untraceable(f"it leaves autograd, at `{name}`")
-            most = self._most_products / args[0].shape[-1] if name in operations.PRODUCTS else _MAX_ENTRIES
-            if sum(result.numel() for result in results) > most:
+            if sum(result.numel() for result in results) > self._most_results(name, args):
                 raise Untraceable("its large operations are faster in torch")
             if in_place:
                 self._slots[id(args[0])] = self.slots(args[0])
@@ -192,6 +199,11 @@ class Tracer(Watcher):
             self.reason = str(refusal)
         except Exception as cause:
             self.reason = f"it calls `{name}` in a way that is not traced: {cause}"
+
+    def _most_results(self, name: str, args: Any) -> float:
+        if name in operations.PRODUCTS:
+            return self._most_products / max(args[0].shape[-1], 1)
+        return max(self._most_products, _MAX_ENTRIES) if name in operations.TRANSPOSES else self._most_entries
 
     def _move(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         data = {"setitem": (0, 2), "copy": (0, 1)}.get(name, (0,))

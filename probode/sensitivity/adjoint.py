@@ -8,19 +8,17 @@ takes over. Both control their own error, since m's steps need not resolve its s
 import math
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 
 from probode.arrays import TINY, Floats
 from probode.classical import as_tableau
 from probode.inputs import LEAST_RTOL
+from probode.sensitivity.batch import PullBack
 from probode.sensitivity.mean import solve_mean
 
-PullBack = Callable[[Floats, bool], Floats]  # (v, with parameters) -> vᵀ ∂f/∂y, and then vᵀ ∂f/∂θ
-
 _PAIR = as_tableau("Tsitouras")
-_ERROR_WEIGHTS = _PAIR.b - _PAIR.b_embedded
+_STEP_AND_ERROR = np.stack([_PAIR.b, _PAIR.b - _PAIR.b_embedded])
 _STABLE_BELOW = 2.5  # the |h λ| from which stability, not accuracy, limits the pair's steps
 _PATIENCE = 10  # such steps in a row, before the filter takes over
 _WORTH_A_SWITCH = 200  # explicit steps still to go
@@ -60,6 +58,8 @@ class Adjoint:
         """The gradient of Σ weights · m(times) with respect to y0 and then the parameters."""
         self.d = weights.shape[1]
         self.state: Floats = np.zeros(self.d + parameters)  # (λ, μ)
+        self._pulls = np.empty((_PAIR.stages, len(self.state)))  # the slopes of a step, negated
+        self._sums = np.empty((2, len(self.state)))
         used = np.flatnonzero(weights.any(axis=1))
         used = used[np.argsort(self.sign * times[used], kind="stable")]
         times, weights = times[used], weights[used]
@@ -75,7 +75,7 @@ class Adjoint:
         return self.state
 
     def _run_leg(self, edge: float, times: Floats, weights: Floats) -> None:
-        self._start: tuple[PullBack, Floats | None] | None = None  # f's derivatives at t, and the slope there
+        self._restart(self.t)
         while len(times):
             self._advance(times[-1])
             count = int((abs(times - self.t) <= (_MOST_ANCHORS - 1) * self.h).sum())
@@ -85,9 +85,14 @@ class Adjoint:
             times, weights = times[:-count], weights[:-count]
         self._advance(edge)
 
+    def _restart(self, t: float) -> None:
+        """Forget f's derivatives at the present time, and the slope there."""
+        self.t, self._has_slope = t, False
+        self._pull_back: PullBack | None = None
+
     def _jump(self, weight: Floats) -> None:
         self.state[: self.d] += weight
-        self._start = self._start and (self._start[0], None)
+        self._has_slope = False
 
     def _through_anchors(self, times: Floats, weights: Floats) -> bool:
         """Pass outputs that lie closer than the steps: their sensitivities are interpolated from a few."""
@@ -110,7 +115,8 @@ class Adjoint:
             self._advance(anchor)
             self._jump(weight)
             if self._steps > steps + 1.5 * count:  # the sensitivities are rougher than m
-                self.state, self.t, self._start = before, times[-1], None
+                self.state = before
+                self._restart(times[-1])
                 return False
         return True
 
@@ -123,50 +129,64 @@ class Adjoint:
                 self._try_step(end)
 
     def _try_step(self, end: float) -> None:
-        d, parts = self.d, math.ceil(abs(end - self.t) / max(self.h, TINY) - 0.05)
+        parts = math.ceil(abs(end - self.t) / max(self.h, TINY) - 0.05)
         t_new = end if parts <= 1 else self.t + (end - self.t) / parts
-        h, costate = t_new - self.t, self.state[:d]
-        times = (self.t + h * _PAIR.c[:-1]).clip(*self._limits)  # the last two stages share their time
-        means, weights = self.mean(times), -h * _PAIR.A
-        pull_back, slope = self._start or (self.linearize(times[0], means[0]), None)
-        pulls = np.empty((_PAIR.stages, len(self.state)))  # the slopes, negated
-        pulls[0] = pull_back(costate, True) if slope is None else slope
-        self._start, stage = (pull_back, pulls[0]), costate
-        for i in range(1, _PAIR.stages):
-            before, stage = stage, costate + weights[i, :i] @ pulls[:i, :d]
-            pull_back = self.linearize(times[i], means[i]) if i < len(times) else pull_back
-            pulls[i] = pull_back(stage, True)
-        new, change = self.state - h * (_PAIR.b @ pulls), h * (_ERROR_WEIGHTS @ pulls)
-        # A quadrature that starts from zero is measured by what a step of the forward solve would add.
-        reach = self.span / len(self.nodes) * max(_norm(pulls[3, d:]), _norm(pulls[-1, d:]))
-        sizes = max(_norm(costate), _norm(stage)), _norm(new[d:]) + reach
-        errors = _norm(change[:d]) / (sizes[0] + TINY), _norm(change[d:]) / (sizes[1] + TINY)
-        error = max(errors) / self.accuracy if math.isfinite(sum(errors)) else math.inf
+        h = t_new - self.t
+        pull_back, gap = self._run_stages(h)
+        new, change = np.matmul(-h * _STEP_AND_ERROR, self._pulls, out=self._sums)
+        new += self.state
+        error = self._error(new, change)
         ideal = abs(h) * min(max(0.9 * (error + TINY) ** -0.2, 0.2), 10.0)
         self.h = max(ideal, self.h) if error < 0.5 and parts <= 1 else ideal
         if error > 1 and abs(h) > 1e-12 * max(abs(self.t), 1e-3 * self.span):
             return
         if error == math.inf:
             raise RuntimeError(f"The gradient, or a derivative of `fun`, is not finite near t = {self.t:g}.")
-        rate = _norm(pulls[-1, :d] - pulls[-2, :d]) / (_norm(stage - before) + TINY)
+        rate = _norm(self._pulls[-1, : self.d] - self._pulls[-2, : self.d]) / (_norm(gap) + TINY)
         limited = rate * min(self.h, 2 * abs(h)) > _STABLE_BELOW
         self._stiff_steps = self._stiff_steps + 1 if limited else max(self._stiff_steps - 1, 0)
-        self.t, self.state, self._start = t_new, new, (pull_back, pulls[-1])
+        self.t, self.state[:], self._pulls[0], self._pull_back = t_new, new, self._pulls[-1], pull_back
+
+    def _run_stages(self, h: float) -> tuple[PullBack, Floats]:
+        """Fill `_pulls`. Returns f's derivatives at the end, and the gap between the two stages there."""
+        pulls, costate, weights = self._pulls, self.state[: self.d], -h * _PAIR.A
+        times = (self.t + h * _PAIR.c[:-1]).clip(*self._limits)
+        means, stage = self.mean(times), costate
+        pull_back = self._pull_back = self._pull_back or self.linearize(times[0], means[0])
+        if not self._has_slope:
+            pull_back(costate, pulls[0])
+            self._has_slope = True
+        for i in range(1, _PAIR.stages):
+            before, stage = stage, costate + weights[i, :i] @ pulls[:i, : self.d]
+            pull_back = self.linearize(times[i], means[i]) if i < len(times) else pull_back
+            pull_back(stage, pulls[i])
+        return pull_back, stage - before
+
+    def _error(self, new: Floats, change: Floats) -> float:
+        """That of λ or of μ, whichever is larger, in tolerances."""
+        d, pulls = self.d, self._pulls
+        # A quadrature that starts from zero is measured by what a step of the forward solve would add.
+        reach = self.span / len(self.nodes) * max(_norm(pulls[3, d:]), _norm(pulls[-1, d:]))
+        sizes = max(_norm(self.state[:d]), _norm(new[:d])), _norm(new[d:]) + reach
+        errors = _norm(change[:d]) / (sizes[0] + TINY), _norm(change[d:]) / (sizes[1] + TINY)
+        return max(errors) / self.accuracy if math.isfinite(sum(errors)) else math.inf
 
     def _solve_implicitly(self, end: float) -> None:
         """Time counts from the start, where a jump of λ begins a fast transient."""
-        start, costate = self.t, self.state[: self.d].copy()
-        dtype: Any = (
-            np.float64 if self.precision < 1e-10 else np.float32
-        )  # tells the solver how to take differences
+        start, costate, d = self.t, self.state[: self.d].copy(), self.d
+        dtype = np.float64 if self.precision < 1e-10 else np.float32  # tells the solver how to difference
 
         @lru_cache(1)
-        def pull_back(s: float) -> PullBack:
+        def linearize(s: float) -> PullBack:
             t = np.array([start + s]).clip(*self._limits)
             return self.linearize(t[0], self.mean(t)[0])
 
+        def pull(s: float, v: Floats, size: int) -> Floats:
+            linearize(s)(v, out := np.empty(size))
+            return out
+
         solution = solve_mean(
-            lambda s, x: -pull_back(s)(x, False).astype(dtype),
+            lambda s, x: -pull(s, x, d).astype(dtype),
             (0.0, end - start),
             costate,
             "EK1",
@@ -178,11 +198,11 @@ class Adjoint:
             raise RuntimeError(f"The adjoint equation failed after t = {start:.6g}: {solution.message}")
         passed = self.nodes[(self.nodes - start) * (self.nodes - end) < 0]
         edges = np.union1d(solution.t, passed - start)
-        for left, half in zip(edges, np.diff(edges) / 2) if len(self.state) > self.d else ():
+        for left, half in zip(edges, np.diff(edges) / 2) if len(self.state) > d else ():
             points = left + half * (1 + _GAUSS_NODES)
-            for s, share, x in zip(
-                points, half * _GAUSS_WEIGHTS, np.ascontiguousarray(solution.sol(points).T)
-            ):
-                self.state[self.d :] += self.sign * share * pull_back(s)(x, True)[self.d :]
-        self.t, self.state[: self.d], self._start = end, solution.y[:, -1], None
+            costates = np.ascontiguousarray(solution.sol(points).T)
+            for s, share, x in zip(points, half * _GAUSS_WEIGHTS, costates):
+                self.state[d:] += self.sign * share * pull(s, x, len(self.state))[d:]
+        self.state[:d] = solution.y[:, -1]
+        self._restart(end)
         self._steps += solution.nsteps

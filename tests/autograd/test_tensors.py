@@ -10,7 +10,7 @@ from torch.nn import functional
 import probode
 from probode.autograd import odeint
 from probode.autograd.field import TorchField
-from probode.sensitivity.rows import Rows
+from probode.sensitivity.batch import Batch
 from probode.sensitivity.tangents import with_tangents
 
 
@@ -53,6 +53,24 @@ def test_a_tape_and_its_tangents_agree_with_torch_away_from_the_recorded_point(f
     )
     both = with_tangents(field.taped, 6, 1, slots, np.full(len(slots), 2.0))(0.7, np.append(y, s))
     np.testing.assert_allclose(both, np.append(value, tangent), rtol=1e-12, atol=1e-14)
+    if field.parameters:
+        batch, y, s = Batch(field.taped, field.parameter_slots, 1), y.numpy().ravel(), s.numpy().ravel()
+        found, expected = np.empty((2, 6 + 9))
+        batch.linearize(0.7, y)(s, found)
+        field.linearize(0.7, y)(s, expected)
+        np.testing.assert_allclose([*batch(0.7, y), *found], [*both[:6], *expected], rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "tanh"])
+@np.errstate(over="ignore")
+def test_the_exponentials_of_a_batch_are_as_exact_as_numpys(name):
+    field = TorchField(lambda t, y: getattr(torch, name)(y), (), 0.0, torch.ones(1).double(), None)
+    sizes = np.append(
+        np.geomspace(1e-200, 700, 5000), [*np.linspace(0, 30, 5000), 709.7, 800, np.inf, np.nan]
+    )
+    x = np.append(sizes, -sizes)
+    found = Batch(field.taped, field.parameter_slots, len(x))(0.0, x)
+    np.testing.assert_allclose(found, getattr(np, name)(x), rtol=1e-15, atol=1e-307)
 
 
 @pytest.mark.filterwarnings("ignore:__array")
@@ -147,15 +165,17 @@ def batched(activation):
     return lambda t, y: net(y) / (2 + y[..., :1] ** 2) * torch.cos(t)
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh(), nn.ReLU(), nn.SiLU(), nn.Softplus()])
+@pytest.mark.parametrize("activation", [nn.Tanh(), nn.ReLU(), nn.SiLU(), nn.Softplus(), nn.ELU(), nn.GELU()])
 @pytest.mark.parametrize("shape", [(20, 3), (7, 10, 3)])
 def test_the_tape_of_one_row_gives_the_values_and_derivatives_of_a_batch(activation, shape):
     field = TorchField(batched(activation), (), 0.0, torch.ones(shape).double(), None)
     y, v = np.random.default_rng(0).normal(size=(2, np.prod(shape))) * np.geomspace(1e-3, 300, np.prod(shape))
-    assert isinstance(field.taped, Rows)
+    assert isinstance(field.taped, Batch)
     np.testing.assert_allclose(field.taped(0.4, y), field(0.4, y), rtol=1e-11)
     for _ in range(2):
-        found, expected = (function.linearize(0.4, y)(v, True) for function in (field.taped, field))
+        found, expected = np.empty((2, len(y) + field.parameter_count))
+        field.taped.linearize(0.4, y)(v, found)
+        field.linearize(0.4, y)(v, expected)
         np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
 
 
