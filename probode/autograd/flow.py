@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probode.arrays import EPSILON, Floats
+from probode.arrays import EPSILON, TINY, Floats
 from probode.autograd import obstacles
 from probode.autograd.field import TorchField, as_array
 from probode.autograd.recording import map_tensors
@@ -166,7 +166,10 @@ class Flow:
         start = np.zeros((k + 1, d))
         start[0], start[1 + p :] = self._start, np.diag(seeds[p:]).reshape(k - p, d)
         system = with_tangents(taped, d, k, slots, seeds[:p])
-        options = {"tstops": [t for t, _ in self._stops], "max_step": self._options.get("max_step", np.inf)}
+        options = {
+            "tstops": [t for t, _ in self._stops],
+            "max_step": abs(np.diff(self.nodes)).max(initial=TINY),
+        }
         try:
             states, _ = solve_tangents(system, self.nodes[0], start, times, rtol, atol, **options)
         except Unsolvable as cause:

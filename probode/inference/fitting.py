@@ -51,7 +51,7 @@ def fit(
     args: Any = None,
     tstops: Any = None,
 ) -> Fit:
-    """Estimate the parameters of y' = fun(t, y, *params) from noisy data, with their uncertainty.
+    """Estimate the parameters of ``y' = fun(t, y, *params)`` from noisy data, with their uncertainty.
 
     Parameters
     ----------

@@ -18,6 +18,7 @@ from probode.sensitivity.tangents import Taped, with_tangents
 
 _TANGENT_SLACK = 100  # their tolerance over that of y
 _CHAOTIC = 1e6  # a relative change of an unknown that is magnified so much is lost in the solver's error
+_FEWEST_STEPS = 128  # so that no step passes over a pulse in `fun`
 _MORE_STEPS = 10  # a trial may take this many times the steps of the last solve, and a thousand more
 
 
@@ -107,6 +108,7 @@ class Limit:
             rtol,
             rtol * model.negligible(start[0]),
             tstops=dict.fromkeys(model.stops) | resets,
+            max_step=abs(model.times[-1] - model.t_span[0]) / _FEWEST_STEPS or np.inf,
             trace=model.ode.reason is None,
             step_budget=min(_MORE_STEPS * self.steps + 1000, STEP_BUDGET) if self.steps else STEP_BUDGET,
         )

@@ -23,6 +23,7 @@ _STABLE_BELOW = 2.5  # the |h λ| from which stability, not accuracy, limits the
 _PATIENCE = 10  # such steps in a row, before the filter takes over
 _WORTH_A_SWITCH = 200  # explicit steps still to go
 _MOST_ANCHORS = 9
+_MOST_NODES = 12  # of the forward solve within a step; one over more might miss a pulse that they resolve
 _GAUSS_NODES, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(3)
 
 
@@ -51,7 +52,7 @@ class Adjoint:
         self.linearize, self.mean, self.nodes, self.precision = linearize, mean, nodes, precision
         self.accuracy = max(accuracy, 4 * precision, LEAST_RTOL)
         self.sign, self.span = math.copysign(1.0, nodes[-1] - nodes[0]), abs(nodes[-1] - nodes[0])
-        self._stiff_steps, self._steps = 0, 0
+        self._keys, self._stiff_steps, self._steps = self.sign * nodes, 0, 0
 
     @np.errstate(over="ignore", invalid="ignore")  # a trial step may overflow
     def run(self, times: Floats, weights: Floats, stops: list[float], parameters: int) -> Floats:
@@ -63,8 +64,8 @@ class Adjoint:
         used = np.flatnonzero(weights.any(axis=1))
         used = used[np.argsort(self.sign * times[used], kind="stable")]
         times, weights = times[used], weights[used]
-        self.t, node = times[-1], np.searchsorted(self.sign * self.nodes, self.sign * times[-1])
-        self.h = 3 * abs(np.diff(self.nodes[max(node - 3, 0) : node + 1])).max(initial=0)
+        self.t = times[-1]
+        self.h = self._reach(4)
         for edge in sorted({self.nodes[0], *stops}, key=lambda t: -self.sign * t):
             if self.sign * edge <= self.sign * self.t:
                 margin = 2 * self.precision * max(abs(edge), abs(self.t)) * bool(stops)
@@ -73,6 +74,11 @@ class Adjoint:
                 self._run_leg(edge, times[first:], weights[first:])
                 times, weights = times[:first], weights[:first]
         return self.state
+
+    def _reach(self, steps: int) -> float:
+        """The time that so many steps of the forward solve took, up to t; all of it, if there are fewer."""
+        node = self._keys.searchsorted(self.sign * self.t) - steps
+        return abs(self.t - self.nodes[node]) if node > 0 else self.span
 
     def _run_leg(self, edge: float, times: Floats, weights: Floats) -> None:
         self._restart(self.t)
@@ -146,6 +152,7 @@ class Adjoint:
         limited = rate * min(self.h, 2 * abs(h)) > _STABLE_BELOW
         self._stiff_steps = self._stiff_steps + 1 if limited else max(self._stiff_steps - 1, 0)
         self.t, self.state[:], self._pulls[0], self._pull_back = t_new, new, self._pulls[-1], pull_back
+        self.h = min(self.h, self._reach(_MOST_NODES))
 
     def _run_stages(self, h: float) -> tuple[PullBack, Floats]:
         """Fill `_pulls`. Returns f's derivatives at the end, and the gap between the two stages there."""
@@ -166,8 +173,8 @@ class Adjoint:
         """That of λ or of μ, whichever is larger, in tolerances."""
         d, pulls = self.d, self._pulls
         # A quadrature that starts from zero is measured by what a step of the forward solve would add.
-        reach = self.span / len(self.nodes) * max(_norm(pulls[3, d:]), _norm(pulls[-1, d:]))
-        sizes = max(_norm(self.state[:d]), _norm(new[:d])), _norm(new[d:]) + reach
+        typical = self.span / len(self.nodes) * max(_norm(pulls[3, d:]), _norm(pulls[-1, d:]))
+        sizes = max(_norm(self.state[:d]), _norm(new[:d])), _norm(new[d:]) + typical
         errors = _norm(change[:d]) / (sizes[0] + TINY), _norm(change[d:]) / (sizes[1] + TINY)
         return max(errors) / self.accuracy if math.isfinite(sum(errors)) else math.inf
 
@@ -186,7 +193,7 @@ class Adjoint:
             return out
 
         solution = solve_mean(
-            lambda s, x: -pull(s, x, d).astype(dtype),
+            lambda s, x: np.negative(pull(s, x, d), dtype=dtype),
             (0.0, end - start),
             costate,
             "EK1",

@@ -1,6 +1,5 @@
 """Run a tape forward and in reverse for many members of a batch at once, with vector instructions."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ from probode.field.tape import (
 )
 from probode.field.tracing import Trace
 from probode.linalg import fill
+from probode.recycling import aligned
 from probode.sensitivity.exponentials import exp, expm1, tanh
 from probode.sensitivity.fusion import ONES_ROW, SOURCE, STATE_ROW, SUM, WEIGHT, fuse
 
@@ -40,29 +40,19 @@ class _Program(NamedTuple):
     scratch: Floats  # its values
 
 
-def _aligned(shape: tuple[int, int]) -> Floats:
-    """Zeros that start on a cache line, so that no vector straddles two."""
-    storage = np.zeros(math.prod(shape) + 8)
-    return storage[-storage.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
-
-
 class Batch:
     """The function that applies `trace` to each of `count` states; `slots` hold its parameters."""
 
     def __init__(self, trace: Trace, slots: Indices, count: int) -> None:
         lanes, fused, constants = min(count, _LANES), fuse(trace), np.append(trace.values, 1.0)
-        values, self._bars = _aligned((len(fused.code), lanes)), _aligned((len(fused.code), lanes))
-        values[ONES_ROW], self._slots, self._constant_bars = 1.0, slots, np.zeros_like(constants)
+        values, self._bars = aligned(len(fused.code), lanes), aligned(len(fused.code), lanes)
+        values[ONES_ROW], self._bars[:] = 1.0, 0.0
+        self._slots, self._constant_bars = slots, np.empty_like(constants)
         single = np.zeros((3 * lanes, 4), np.uint32)
         single[0, tape.RUN], single[2 * lanes, tape.RUN] = 2 * lanes, lanes
         single[2 * lanes :, LEFT : RIGHT + 1] = np.arange(2 * lanes).reshape(2, lanes).T
-        self._program = (
-            *fused,
-            constants,
-            values,
-            single,
-            np.zeros(3 * lanes),
-        )  # a plain tuple passes faster
+        # Numba takes a plain tuple from Python faster than a named one.
+        self._program = *fused, constants, values, single, np.zeros(3 * lanes)
 
     def __call__(self, t: float, y: Floats) -> Floats:
         out = np.empty(len(y))

@@ -78,12 +78,13 @@ def with_tangents(function: Taped, d: int, k: int, slots: Indices, seeds: Floats
         if chosen.any():
             body[last[chosen] - back * k - start] = _rows(kind, left[chosen], right[chosen])
 
-    code = np.concatenate([*blocks, body])
-    ends = np.append(np.flatnonzero(np.diff(code[:, tape.OPERATION])) + 1, len(code))
-    runs = np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(len(code))
+    rows = np.concatenate([*blocks, body])
+    code = np.zeros((len(rows), 4), np.uint32)
+    code[:, : tape.RUN] = rows
+    tape.assemble(code, np.zeros((0, 4), np.uint32))
     outputs = place[function.outputs]
     return Taped(
-        np.column_stack([code, runs]).astype(np.uint32),
+        code,
         np.append(values, np.zeros(len(code) - len(values))),
         np.append(outputs, tangent[outputs].T).astype(np.uint32),
     )

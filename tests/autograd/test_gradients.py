@@ -212,3 +212,13 @@ def test_bars_second_derivatives_and_changed_functions_raise():
     factor[0] = 2.0
     with pytest.raises(RuntimeError, match="has changed"):
         sol.y.sum().backward()
+
+
+@both_routes
+def test_the_gradient_meets_a_pulse_that_the_solve_met(trace):
+    a, y0 = leaf(1.0), torch.zeros(1, dtype=torch.float64)
+    pulse = lambda t, y: a * torch.relu(0.02 - (t - 3.7).abs()) + 0 * y
+    probode.solve_ivp(pulse, (0, 10), y0, first_step=0.02, max_step=0.02, trace=trace, rtol=1e-6).y[
+        0, -1
+    ].backward()
+    assert a.grad.item() == pytest.approx(0.02**2, rel=1e-3)
