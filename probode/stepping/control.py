@@ -82,11 +82,9 @@ def propose(control: Control) -> float:
             slack = 1e-9 * abs(c.spacing) + 4 * EPSILON * abs(t_new) * (c.spacing != 0)
             if c.direction * (t_new - c.t) > slack:
                 t_new = c.stop if c.direction * (c.stop - t_new) <= slack else t_new
-                return (
-                    c.t + (t_new - c.t) / np.ceil(abs(t_new - c.t) / c.ramp)
-                    if 0 < c.ramp < abs(t_new - c.t)
-                    else t_new
-                )
+                if 0 < c.ramp < abs(t_new - c.t):
+                    return c.t + (t_new - c.t) / -(-abs(t_new - c.t) / c.ramp // 1.0)  # equal parts
+                return t_new
             c.cursor += 1
     h = max(min(c.h, c.max_step, 1e300), 2 * EPSILON * abs(c.t))
     if h >= remaining:
