@@ -1,6 +1,5 @@
 """Sphinx settings. Build with `sphinx-build -W -b html docs docs/_build/html`."""
 
-import re
 from pathlib import Path
 from tomllib import loads
 
@@ -69,14 +68,3 @@ html_theme = "pydata_sphinx_theme"
 html_title = "probode"
 html_static_path = ["_static"]
 html_theme_options = {"navigation_with_keys": False, "show_toc_level": 2}
-
-
-def _escape_stars(app, what, name, obj, options, lines):
-    """In the prose of a docstring, as in "shape (n, *y0.shape)", a star unpacks and is no emphasis."""
-    for number, line in enumerate(lines):
-        if "``" not in line and not line.lstrip().startswith((">>>", "...")):
-            lines[number] = re.sub(r"(\(|, )\*(?=[a-z])", r"\1\\*", line)
-
-
-def setup(app):
-    app.connect("autodoc-process-docstring", _escape_stars)

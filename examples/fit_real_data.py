@@ -11,8 +11,6 @@ The counts are those given by P. Howard (2009), as distributed with Bob Carpente
 
 import matplotlib.pyplot as plt
 import numpy as np
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 
 import probode
 
@@ -41,20 +39,12 @@ result = probode.fit(lotka_volterra, (1900, 1930), pelts[:, 0], years, pelts, gu
 print(result)
 
 # %%
-# The dark bands hold the curves with 95% probability, and the light ones a new count.
+# Dots are the counts, and the dotted line is where they end.
 
 _, ax = plt.subplots(figsize=(9, 4.2), layout="constrained")
-result.plot(ax=ax)
+result.plot(labels=["hares", "lynxes"], ax=ax)
 ax.axvline(years[-1], color="gray", linestyle=":")
-ax.set(xlabel="year", ylabel="pelts, thousands", xticks=range(1900, 1931, 5), ylim=(-5, 100))
-keys = {
-    "hares": Line2D([], [], color="C0"),
-    "lynxes": Line2D([], [], color="C1"),
-    "counts": Line2D([], [], color="gray", marker="o", markersize=4, linestyle=""),
-    "95% for the curve": Patch(color="gray", alpha=0.4, linewidth=0),
-    "95% for a new count": Patch(color="gray", alpha=0.15, linewidth=0),
-}
-ax.legend(keys.values(), keys, ncols=5, loc="upper center")
+ax.set(xlabel="year", ylabel="pelts, thousands", xticks=range(1900, 1931, 5), ylim=(-5, 110))
 plt.show()
 
 # %%
