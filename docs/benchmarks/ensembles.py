@@ -1,8 +1,8 @@
-"""The figures of docs/ensembles.md. Run it on an idle machine.
+"""Write the figures that docs/ensembles.md includes. Run it on an idle machine.
 
-python docs/benchmarks/ensembles.py [accuracy] [cores] [peers] [memory] [gpu]
+python docs/benchmarks/ensembles.py [memory] [accuracy] [speed] [gpu]
 
-`peers` and `gpu` need the `benchmarks` extra; `gpu` also the `cuda` extra and JAX's CUDA build.
+`speed` and `gpu` need the `benchmarks` extra; `gpu` also the `cuda` extra and JAX's CUDA build.
 """
 
 import bisect
@@ -14,12 +14,14 @@ import time
 
 import numpy as np
 import scipy.integrate
+from report import RESULTS, write_table
 from scipy import stats
 
 import probode
 
 SPAN, TIMES = (0.0, 5.0), np.linspace(0, 5, 11)
 CHECKED = 200  # members whose error is measured, and on which the loop over SciPy is timed
+OURS = "`solve_ensemble`, with error bars"
 TARGET = 1e-4  # the median member's RMS error
 
 
@@ -97,64 +99,71 @@ def tune(name, solve, few, truth):
     tol = tolerances[bisect.bisect(tolerances, False, key=lambda tol: bool(error(tol) <= TARGET))]
     taken = seconds(solve, *few, tol)
     print(
-        f"{name:28} tol {tol:.1e}, error {error(tol):.1e}, {taken[1] / CHECKED * 1e3:.3f} ms a member",
+        f"{name:40} tol {tol:.1e}, error {error(tol):.1e}, {taken[1] / CHECKED * 1e3:.3f} ms a member",
         flush=True,
     )
     return taken, name, tol
 
 
 def compare(families, count):
-    """Time the setting of each family that is fastest on a few members, on all of them."""
+    """The `seconds` on all members of each family's setting that is fastest on a few."""
     y0, rho = lorenz_members(count)
     few = y0[:CHECKED], rho[:CHECKED]
     truth, times = with_scipy("DOP853")(*few, 1e-12), {}
     for family in families:
         taken, name, tol = min((tune(*item, few, truth) for item in family.items()), key=lambda x: x[0][1])
-        if name.startswith("probdiffeq"):
+        if "SciPy" in name:
+            times[name] = taken * count / CHECKED
+            continue
+        if "probdiffeq" in name:
             family[name].compile_for(count)
-        times[name] = (
-            taken * count / CHECKED if name.startswith("SciPy") else seconds(family[name], y0, rho, tol)
-        )
-    for name, taken in times.items():
-        ratios = taken / times["probode"]
-        print(
-            f"{count} members, {name:20} clock and CPU: {taken.round(2)} s, {ratios.round(1)} times probode's"
-        )
+        times[name] = min((seconds(family[name], y0, rho, tol) for _ in range(2)), key=lambda x: x[0])
+    return times
 
 
 def probdiffeqs():
     settings = ("EK0", 3), ("EK0", 4), ("EK0", 5), ("EK1", 6)
-    return {f"probdiffeq {kind}({order})": with_probdiffeq(kind, order) for kind, order in settings}
+    return {f"probdiffeq's {kind} filter of order {q}": with_probdiffeq(kind, q) for kind, q in settings}
 
 
-def peers():
-    scipys = [{f"SciPy {method}": with_scipy(method)} for method in ("RK45", "DOP853", "LSODA")]
-    compare([{"probode": with_probode()}, *scipys, probdiffeqs()], 10_000)
+def speed(count=10_000):
+    solvers = {OURS: with_probode(), "The same on one thread": with_probode(workers=1)}
+    solvers |= {f"A loop over SciPy's {method}": with_scipy(method) for method in ("RK45", "DOP853", "LSODA")}
+    times = compare([*({name: solve} for name, solve in solvers.items()), probdiffeqs()], count)
+    (clock, cpu), (peer, (_, peers_cpu)) = times[OURS], times.popitem()
+    rows = [[name, _rounded(taken), _rounded(taken / clock)] for name, (taken, _) in times.items()]
+    write_table("ensemble_speed", ["Solver", "Seconds", "Times probode's"], rows)
+    with (RESULTS / "ensemble_speed.txt").open("a") as page:
+        page.write(
+            f"\nUnder `jit` and `vmap`, on its fastest setting tried, {peer} takes "
+            f"{_rounded(peers_cpu / cpu)} times probode's CPU time, summed over threads.\n"
+        )
+
+
+def _rounded(number):
+    return f"{float(f'{number:.2g}'):g}"
 
 
 def gpu():
     y0, rho = lorenz_members(65_536)
     cpu, device = (probode.solve_ensemble(lorenz, SPAN, y0, (rho,), device=name) for name in ("cpu", "cuda"))
     print(f"{device.route}; {np.mean(abs(device.y - cpu.y) <= cpu.std):.2%} within one std of the CPU's")
-    compare([{"probode": with_probode(device="cuda")}, probdiffeqs()], len(y0))
-
-
-def cores():
-    members = *lorenz_members(10_000), 1e-6
-    one, two = np.min(
-        [[seconds(with_probode(workers=n), *members)[0] for n in (1, 2)] for _ in range(5)], axis=0
-    )
-    print(f"one thread {one:.2f} s, two {two:.2f} s: {one / two:.2f} times")
+    for name, taken in compare([{OURS: with_probode(device="cuda")}, probdiffeqs()], len(y0)).items():
+        print(f"{name}: {taken[0]:.2f} s")
 
 
 def million():
     y0, rho = lorenz_members(1_000_000)
-    print(probode.solve_ensemble(lorenz, (0, 1), y0, (rho,), keep_paths=False))
+    assert probode.solve_ensemble(lorenz, (0, 1), y0, (rho,), keep_paths=False).success.all()
 
 
 def memory():
-    taken = seconds(lambda: subprocess.run([sys.executable, __file__, "million"], check=True))[0]
-    print(f"{taken:.0f} s, at most {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3:.0f} MB")
+    subprocess.run([sys.executable, __file__, "million"], check=True)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3
+    (RESULTS / "ensemble_memory.txt").write_text(
+        f"A million members over [0, 1] with 101 outputs and `keep_paths=False` take {peak:.0f} MB, "
+        "the whole process included.\n"
+    )
 
 
 def lotka_volterra(t, y, a, c):
@@ -168,16 +177,25 @@ def pendulum(t, y, g):
 def accuracy():
     """Against 100,000 pseudo-random draws, solved as one system by SciPy's DOP853."""
     times, rng = np.linspace(0, 10, 101), np.random.default_rng(1)
-    problems = [
-        (
+    problems = {
+        "Lotka-Volterra: log-normal starts (σ = 0.4), two rates uniform over a factor of two": (
             lotka_volterra,
             [stats.lognorm(0.4), stats.lognorm(0.4)],
             (stats.uniform(1, 1), stats.uniform(2, 2)),
         ),
-        (pendulum, [stats.uniform(0.5, 2), stats.norm(0, 0.3)], (stats.uniform(7, 5),)),
-        (pendulum, [stats.norm(2, 0.5), stats.norm(0, 0.5)], (stats.uniform(7, 5),)),  # a few go over the top
-    ]
-    for fun, y0, args in problems:
+        "Pendulum: angle uniform in [0.5, 2.5], velocity N(0, 0.3²), g in [7, 12]": (
+            pendulum,
+            [stats.uniform(0.5, 2), stats.norm(0, 0.3)],
+            (stats.uniform(7, 5),),
+        ),
+        "Pendulum that sometimes goes over the top: angle N(2, 0.5²), velocity N(0, 0.5²)": (
+            pendulum,
+            [stats.norm(2, 0.5), stats.norm(0, 0.5)],
+            (stats.uniform(7, 5),),
+        ),
+    }
+    rows = []
+    for name, (fun, y0, args) in problems.items():
         starts, values = ([x.rvs(100_000, random_state=rng) for x in inputs] for inputs in (y0, args))
         stacked = lambda t, y: np.ravel(fun(t, y.reshape(2, -1), *values))  # noqa: B023
         brute = scipy.integrate.solve_ivp(
@@ -186,18 +204,19 @@ def accuracy():
         paths = brute.y.reshape(2, -1, len(times))
         mean, std = paths.mean(axis=1), paths.std(axis=1)
         kurtosis = stats.kurtosis(paths, axis=1, fisher=False).max()
-        print(f"the draws' own standard error of the std is up to {np.sqrt((kurtosis - 1) / 4e5):.2%}")
-        for scheme in ("qmc", "sigma_points", "linearization"):
-            start = time.perf_counter()
-            result = probode.propagate(fun, (0, 10), y0, args, times, scheme=scheme)
-            print(
-                f"{fun.__name__:15} {scheme:14} {time.perf_counter() - start:5.2f} s; errors: "
-                f"mean {(abs(result.y - mean) / std).max():.2%}, std {abs(result.std / std - 1).max():.2%}. "
-                + result.message
-            )
+        cells = []
+        for scheme, digits in (("qmc", 1), ("sigma_points", 0), ("linearization", 0)):
+            result = probode.propagate(fun, (0, 10), y0, args, times, scheme=scheme, progress=False)
+            errors = (abs(result.y - mean) / std).max(), abs(result.std / std - 1).max()
+            cells.append(", ".join(f"{error:.{digits}%}" for error in errors))
+            print(result.message, flush=True)
+        rows.append([name, *cells, f"{np.sqrt((kurtosis - 1) / 4e5):.1%}"])
+    header = ["Problem and inputs", "Default", '`"sigma_points"`', '`"linearization"`']
+    write_table("ensemble_accuracy", [*header, "The reference's standard error of the std"], rows)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (accuracy, cores, peers, memory, million, gpu)}
-    for name in sys.argv[1:] or ["accuracy", "cores", "peers", "memory"]:
+    parts = {part.__name__: part for part in (accuracy, speed, memory, million, gpu)}
+    # Memory comes first, since a child's peak starts at the size of its parent.
+    for name in sys.argv[1:] or ["memory", "accuracy", "speed"]:
         parts[name]()

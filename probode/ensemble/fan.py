@@ -1,29 +1,36 @@
 """The fan chart of a distribution over paths."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
 
-from probode.arrays import Floats
+from probode.plot.curves import axes_or_new, choose, labels
 
 _COVERAGES = np.array([0.95, 0.8, 0.5])
-_MOST_COMPONENTS = 10  # there are no more colours
 
 
-def draw_fan(t: Floats, quantile: Callable[[Any], Floats], ax: Any, components: Any, names: Any) -> Any:
-    lower, upper, (median, *_) = quantile([0.5 - _COVERAGES / 2, 0.5 + _COVERAGES / 2, 0.5 + 0 * _COVERAGES])
-    everything = np.arange(len(median))
-    chosen = everything[:_MOST_COMPONENTS] if components is None else everything[np.ravel(components)]
-    names = [f"y[{i}]" for i in chosen] if names is None else np.ravel(names).tolist()
-    if len(names) != len(chosen):
-        raise ValueError(f"`names` must name the {len(chosen)} components that are drawn, not {len(names)}")
-    ax = plt.subplots(layout="constrained")[1] if ax is None else ax
+def fan_chart(
+    result: Any, components: Any = None, names: Sequence[str] | None = None, ax: Axes | None = None
+) -> Axes:
+    """See `Propagation.plot`."""
+    chosen = choose(result, components)
+    lower, upper = result.quantile([0.5 - _COVERAGES / 2, 0.5 + _COVERAGES / 2])
+    median, names, ax = result.quantile(0.5), labels(result, chosen, names), axes_or_new(ax)
     for i, name in zip(chosen, names):
-        (line,) = ax.plot(t, median[i], label=name)
+        (line,) = ax.plot(result.t, median[i], label=name)
         for low, high in zip(lower[:, i], upper[:, i]):
-            ax.fill_between(t, low, high, color=line.get_color(), alpha=0.17, linewidth=0)
-    ax.set_xlabel("t")
-    ax.legend(title="median; 50, 80, 95%", title_fontsize="small")
+            ax.fill_between(result.t, low, high, color=line.get_color(), alpha=0.17, linewidth=0)
+    ax.set(xlabel="t", ylabel="y")
+    ax.legend(title="median; 50, 80, 95%", fontsize="small", title_fontsize="small")
     return ax
+
+
+def name_arguments(args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    """The positional arguments of `Propagation.plot`, which may or may not begin with the axes."""
+    axes_first = args and (isinstance(args[0], Axes) or (args[0] is None and "ax" not in options))
+    order = ("ax", "components", "names") if axes_first else ("components",)
+    if len(args) > len(order):
+        raise TypeError("write plot(components, names=..., ax=...)")
+    return dict(zip(order, args))

@@ -1,16 +1,23 @@
 """Solve one chunk of members, wherever it has been sent."""
 
+import inspect
+import math
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from probode import inputs
 from probode.arrays import Floats, Indices
+from probode.classical.scipy_methods import is_scipys
 from probode.ensemble.members import Members
 from probode.ensemble.statistics import Moments, summarise
 from probode.ivp import solve_ivp
+from probode.methods import resolve
 from probode.solution import Solution
+
+_DEFAULT_TIMES = 101
+_DEFAULTS = {name: entry.default for name, entry in inspect.signature(solve_ivp).parameters.items()}
 
 
 @dataclass
@@ -24,7 +31,7 @@ class Batch:
     together: int = 0  # how many the compiled loop has solved
     messages: dict[int, str] = field(default_factory=dict)
     raised: set[int] = field(default_factory=set)
-    events: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    events: dict[int, tuple[Any, Any, Any]] = field(default_factory=dict)  # t, y and the std of t
     checkpoints: dict[int, list[tuple[float, Floats]]] = field(default_factory=dict)  # to audit the trace
     moments: Moments | None = None
 
@@ -54,9 +61,18 @@ class Job:
     options: dict[str, Any]  # for `solve_ivp`
     has_std: bool
     keep_paths: bool
-    entropy: int  # each member of a randomised method has its own stream
-    audited_every: int  # members
+    entropy: int = 0  # each member of a randomised method has its own stream
     loop: Any = None  # fills y, std and nsteps from `Members.inputs`, and leaves -1 steps where it cannot
+    audited_every: int = 1  # members of the loop
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """All the arguments of `solve_ivp`, as `pose` takes them."""
+        return _DEFAULTS | self.options | {"fun": self.fun, "t_span": self.t_span}
+
+    def path_bytes(self, members: Members) -> int:
+        """Of one member's y and std."""
+        return (members.y0.itemsize + 8 * self.has_std) * members.y0.shape[1] * len(self.t_eval)
 
     def __call__(self, members: Members) -> Batch:
         shape = members.y0.shape[1], len(self.t_eval)
@@ -81,7 +97,7 @@ class Job:
             args=members.arguments(member),
             rng=np.random.SeedSequence(self.entropy, spawn_key=(members.first + member,)),
             **self.options,
-        )
+        ).numpy()
 
     def _fill(self, members: Members, member: int, batch: Batch) -> None:
         place, batch.nsteps[member] = members.first + member, 0
@@ -94,13 +110,13 @@ class Job:
             batch.raised.add(place)
             return
         batch.status[member], batch.nsteps[member] = solution.status, solution.nsteps or 0
-        batch.y[member, :, : len(solution.t)] = _as_array(solution.y)
+        batch.y[member, :, : len(solution.t)] = solution.y
         if self.has_std:
-            batch.std[member, :, : len(solution.t)] = _as_array(solution.std)
+            batch.std[member, :, : len(solution.t)] = solution.std
         if not solution.success:
             batch.messages[place] = solution.message
         if solution.t_events is not None and self.keep_paths:
-            batch.events[place] = solution.t_events, solution.y_events
+            batch.events[place] = solution.t_events, solution.y_events, solution.t_events_std
 
     def _note_checkpoints(self, members: Members, batch: Batch) -> None:
         times = sorted({len(self.t_eval) // 2, len(self.t_eval) - 1})
@@ -110,21 +126,22 @@ class Job:
                 batch.checkpoints[members.first + member] = points
 
 
-def _as_array(values: Any) -> Any:
-    """A torch module's solution holds tensors."""
-    return values.numpy(force=True) if hasattr(values, "detach") else values
+def check_job(fun: Any, t_span: Any, t_eval: Any, options: dict[str, Any], keep_paths: bool) -> Job:
+    if not callable(fun):
+        raise TypeError(f"`fun` must be a function fun(t, y), not {fun!r}")
+    for name in options:
+        if name not in _DEFAULTS or name == "dense_output":
+            raise TypeError(f"`{name}` is not an option of an ensemble")
+    t_span, method = inputs.check_span(t_span), (_DEFAULTS | options)["method"]
+    has_std = not is_scipys(method) and resolve(method).has_std
+    return Job(fun, t_span, _check_outputs(t_eval, *t_span), options, has_std, keep_paths)
 
 
-class Task:
-    """A call of `job` that any executor can send: cloudpickle also takes lambdas and closures."""
-
-    def __init__(self, job: Job, members: Members) -> None:
-        self._call = partial(job, members)
-
-    def __call__(self) -> Batch:
-        return self._call()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
-
-        return cloudpickle.loads, (cloudpickle.dumps(self._call),)
+def _check_outputs(t_eval: Any, t0: float, t_end: float) -> Floats:
+    if t_eval is None:
+        if math.isinf(t_end):
+            raise ValueError("an infinite `t_span` needs `t_eval`")
+        return np.linspace(t0, t_end, _DEFAULT_TIMES if t0 != t_end else 1)
+    if len(times := inputs.check_times(t_eval, "t_eval", t0, t_end)) == 0:
+        raise ValueError("`t_eval` must hold at least one time")
+    return times

@@ -10,7 +10,7 @@ from probode.arrays import Floats, as_numbers
 
 @dataclass(frozen=True)
 class Shared:
-    """Stands among `member_args` for an argument that is the same for all."""
+    """An argument that is the same for all members."""
 
     value: Any
 
@@ -31,14 +31,7 @@ class Members:
 
     def arguments(self, member: int) -> tuple[Any, ...]:
         """As a user would pass them to `solve_ivp`."""
-        return tuple(
-            column.value
-            if isinstance(column, Shared)
-            else column.item(member)
-            if column.ndim == 1
-            else column[member].copy()
-            for column in self.columns
-        )
+        return tuple(_argument(column, member) for column in self.columns)
 
     @property
     def varying(self) -> list[Any]:
@@ -54,6 +47,12 @@ class Members:
         return np.linspace(0, len(self) - 1, min(count, len(self))).astype(int).tolist()
 
 
+def _argument(column: Any, member: int) -> Any:
+    if isinstance(column, Shared):
+        return column.value
+    return column.item(member) if column.ndim == 1 else column[member].copy()
+
+
 def check_members(y0: Any, member_args: Any, args: tuple[Any, ...]) -> Members:
     y0 = as_numbers(y0, "y0")
     if y0.ndim not in (1, 2) or y0.shape[-1] == 0:
@@ -65,7 +64,7 @@ def check_members(y0: Any, member_args: Any, args: tuple[Any, ...]) -> Members:
         )
     columns = [_column(values, f"member_args[{k}]") for k, values in enumerate(member_args)]
     sizes = {"y0": len(y0)} if y0.ndim == 2 else {}
-    sizes |= {f"member_args[{k}]": len(c) for k, c in enumerate(columns) if not isinstance(c, Shared)}
+    sizes |= {f"member_args[{k}]": len(c) for k, c in enumerate(columns)}
     if len(set(sizes.values())) > 1:
         found = ", ".join(f"`{name}` has {size}" for name, size in sizes.items())
         raise ValueError(f"The leading axes must agree on the number of members, but {found}")
@@ -75,8 +74,6 @@ def check_members(y0: Any, member_args: Any, args: tuple[Any, ...]) -> Members:
 
 
 def _column(values: Any, name: str) -> Any:
-    if isinstance(values, Shared):
-        return values
     try:
         array = np.asarray(values)
     except ValueError:  # each member has a shape of its own

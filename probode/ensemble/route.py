@@ -11,7 +11,6 @@ from probode.ensemble.members import Members, Shared
 from probode.field.parameters import ParametricField
 from probode.field.vector_field import Linearizer, call_plainly
 from probode.filter.options import GPFilter
-from probode.filter.stepper import FilterStepper
 from probode.inputs import LEAST_RTOL, InitialValueProblem
 from probode.ivp import pose
 from probode.layout import Layout
@@ -24,10 +23,10 @@ _DRIVERS = (*_CALLBACKS, "step", "mass", "global_error", "min_step", "lband", "u
 
 
 class Route:
-    """Attributes: `reason` says why members cannot share one compiled loop, and is None if they can.
+    """Whether the members can share one compiled loop.
 
-    Then `problem` is that of one member, and `options` the filter. `threadsafe` says whether a solve
-    runs none of the user's Python code in its loop.
+    Attributes: `reason` says why not, and is None if they can; then `problem` is that of one member,
+    and `options` the filter. `threadsafe` says whether a solve runs none of the user's code in its loop.
     """
 
     problem: InitialValueProblem
@@ -99,12 +98,17 @@ class Route:
             return "without `rtol`, each member chooses its own order"
         if not 0 < abs(self.problem.t_end - self.problem.t0) < np.inf:
             return "`t_span` is empty or infinite"
-        stepper: Any = resolve(given["method"]).stepper
-        if getattr(stepper, "func", None) is FilterStepper:
-            self.options = options = stepper.args[0]
-            choices = {
-                name: getattr(options, name) for name in ("prior", "linearization", "refine", "structure")
-            }
-            if options == GPFilter(**choices):
-                return None
-        return "`method` is not a filter with a Wiener prior and the default calibration"
+        if (options := _plain_filter(given["method"])) is None:
+            return "`method` is not a filter with a Wiener prior and the default calibration"
+        self.options = options
+        return None
+
+
+def _plain_filter(method: Any) -> GPFilter | None:
+    """The options of `method`, if it is a filter that needs no Python."""
+    if isinstance(method, str) and resolve(method).has_std:
+        return GPFilter(linearization=method)
+    if not isinstance(method, GPFilter) or method.has_kernel or method.needs_hooks:
+        return None
+    plain = GPFilter(method.prior, method.linearization, refine=method.refine, structure=method.structure)
+    return method if method == plain else None

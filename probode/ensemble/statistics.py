@@ -12,6 +12,8 @@ import numpy as np
 
 from probode.arrays import Floats, Indices
 
+_BLOCK = 2**15  # numbers that are merged at a time, within the cache
+
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
@@ -46,47 +48,76 @@ class Statistics:
 
     @property
     def std(self) -> Floats:
-        return self.std_input if self.std_numerical is None else np.hypot(self.std_input, self.std_numerical)
+        return total_std(self.std_input, self.std_numerical)
+
+
+def total_std(std_input: Floats, std_numerical: Floats | None) -> Floats:
+    return std_input if std_numerical is None else np.hypot(std_input, std_numerical)
 
 
 class Moments(NamedTuple):
-    """Of groups of members, along a leading axis."""
+    """Of a group of members; or of several groups, along leading axes."""
 
-    members: Indices  # (groups, 1, n)
-    mean: Any  # (groups, d, n), like the rest
+    members: Indices  # (..., 1, n)
+    mean: Any  # (..., d, n), like the rest
     squares: Floats  # the sum of squared deviations from the mean
     variances: Floats  # the sum of the members' own
     lowest: Any
     highest: Any
 
-    def groups(self, which: slice) -> "Moments":
+    def groups(self, which: int | slice) -> "Moments":
         return Moments(*(part[which] for part in self))
+
+    def pooled(self) -> "Moments":
+        """The groups along the first axis as one."""
+        level, unpaired = self, []
+        while (size := len(level.mean)) > 1:
+            if size % 2:
+                unpaired.append(level.groups(-1))
+            level = merge(level.groups(slice(0, size - 1, 2)), level.groups(slice(1, None, 2)))
+        return _fold([level.groups(0), *unpaired[::-1]])
+
+    def statistics(self, has_std: bool) -> Statistics:
+        divisor = np.where(self.members > 0, self.members, np.nan)
+        return Statistics(
+            self.members[..., 0, :],
+            np.where(self.members > 0, self.mean, np.nan),
+            self.lowest.copy(),  # those of a single member are views of its path
+            self.highest.copy(),
+            np.sqrt(self.squares / divisor),
+            np.sqrt(self.variances / divisor) if has_std else None,
+        )
 
 
 def summarise(y: Any, std: Floats | None) -> Moments:
-    """One group, from paths of shape (N, d, n) that are NaN where a member did not get."""
-    reached = ~np.isnan(y[:, :1])
-    zeros = np.broadcast_to(0.0, y.shape)
+    """Pool paths of shape (N, ..., d, n), which are NaN where a member did not get."""
+    accumulator, size = Accumulator(), power_of_two(_BLOCK / max(y[0].size, 1))
+    for first in range(0, len(y), size):
+        rows = slice(first, first + size)
+        accumulator.add(_singles(y[rows], None if std is None else std[rows]).pooled())
+    return accumulator.total()
+
+
+def _singles(y: Any, std: Floats | None) -> Moments:
+    """Each member as a group of its own."""
+    reached, zeros = ~np.isnan(y[..., :1, :]), np.broadcast_to(0.0, y.shape)
     with np.errstate(over="ignore"):
-        variances = zeros if std is None else np.where(reached, std * std, 0.0)
-    level = Moments(reached.astype(int), np.where(reached, y, 0.0), zeros, variances, y, y)
-    unpaired = []
-    while size := len(level.mean):
-        if size % 2:
-            unpaired.append(level.groups(slice(size - 1, None)))
-        level = _merge(level.groups(slice(0, size - 1, 2)), level.groups(slice(1, None, 2)))
-    return _fold(unpaired[::-1])
+        mean, variances = y, zeros if std is None else std * std
+    if not reached.all():
+        mean, variances = np.where(reached, mean, 0.0), np.where(reached, variances, 0.0)
+    return Moments(reached.astype(int), mean, zeros, variances, y, y)
 
 
-def _merge(a: Moments, b: Moments) -> Moments:
+def merge(a: Moments, b: Moments) -> Moments:
     members = a.members + b.members
     share = b.members / np.maximum(members, 1)
     with np.errstate(over="ignore", invalid="ignore"):  # members that blow up
         gap = b.mean - a.mean
+        distance = abs(gap)
         return Moments(
             members,
             a.mean + share * gap,
-            a.squares + b.squares + abs(gap) * (a.members * share) * abs(gap),
+            a.squares + b.squares + distance * (a.members * share) * distance,
             a.variances + b.variances,
             np.fmin(a.lowest, b.lowest),
             np.fmax(a.highest, b.highest),
@@ -95,7 +126,7 @@ def _merge(a: Moments, b: Moments) -> Moments:
 
 def _fold(subtrees: list[Moments]) -> Moments:
     """Merge subtrees of falling size, the smallest first."""
-    return reduce(lambda right, left: _merge(left, right), reversed(subtrees))
+    return reduce(lambda right, left: merge(left, right), reversed(subtrees))
 
 
 class Accumulator:
@@ -111,26 +142,8 @@ class Accumulator:
         if (extra := len(self._subtrees) - self._chunks.bit_count()) > 0:
             self._subtrees[-extra - 1 :] = [_fold(self._subtrees[-extra - 1 :])]
 
-    def statistics(self, has_std: bool) -> Statistics:
-        count, mean, squares, variances, lowest, highest = (part[0] for part in _fold(self._subtrees))
-        divisor = np.where(count > 0, count, np.nan)
-        return Statistics(
-            count[0],
-            np.where(count > 0, mean, np.nan),
-            lowest,
-            highest,
-            np.sqrt(squares / divisor),
-            np.sqrt(variances / divisor) if has_std else None,
-        )
-
-
-def statistics_of(y: Any, std: Floats | None) -> Statistics:
-    """The same as running statistics give, from all the paths."""
-    accumulator, size = Accumulator(), power_of_two(2**18 / max(y[0].size, 1))
-    for first in range(0, len(y), size):
-        rows = slice(first, first + size)
-        accumulator.add(summarise(y[rows], None if std is None else std[rows]))
-    return accumulator.statistics(std is not None)
+    def total(self) -> Moments:
+        return _fold(self._subtrees)
 
 
 def power_of_two(bound: float) -> int:

@@ -1,5 +1,6 @@
 import math
 import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -12,6 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import probode
 from probode import solve_ensemble, solve_ivp
+from probode.ensemble import placement
+from probode.ensemble.job import Job
+from probode.ensemble.progress import Progress
 from probode.ensemble.statistics import Accumulator, summarise
 from probode.field import vector_field
 
@@ -59,6 +63,13 @@ CASES = {
     ),
     "banded": (heat, (0, 1), np.sin(np.arange(40.0)), [1, 5000], {}),
     "EK1": (van_der_pol, (0, 50), [2, 0], [1, 30], {"method": "EK1", "max_step": 0.5}),
+    "own order": (
+        decay,
+        (0, 1),
+        [1],
+        [1, 2],
+        {"method": probode.GPFilter(probode.priors.IntegratedWiener(3))},
+    ),
     "backward": (van_der_pol, (1, 0), [2, 0], [0.1, 1], {"method": "DiagonalEK1", "first_step": 0.01}),
 }
 
@@ -113,6 +124,7 @@ half.terminal = True
         {"method": "RK4", "step": 0.1},
         {"method": "DOP853"},
         {"method": probode.GPFilter(smooth=False)},
+        {"method": probode.GPFilter(probode.priors.IntegratedOU(3, rate=-1.0))},
         {"trace": False},
         {"events": half},
         {"tstops": {0.5: lambda t, y, rate: y + rate}},
@@ -132,6 +144,9 @@ def test_events_are_kept_for_each_member():
     ensemble = solve_ensemble(decay, (0, 1), [1.0], ([0.1, 2.0],), events=half)
     assert len(ensemble.t_events[0][0]) == 0
     assert_allclose(ensemble.t_events[1][0], math.log(2) / 2, rtol=1e-3)
+    single = solve_ivp(decay, (0, 1), [1.0], args=(2.0,), events=half)
+    assert_allclose(ensemble.t_events_std[1], single.t_events_std)
+    assert solve_ensemble(decay, (0, 1), [1.0], ([2.0],), events=half, method="RK45").t_events_std is None
 
 
 def test_matrices_and_shared_arguments_against_scipy():
@@ -262,13 +277,11 @@ def test_randomised_members_have_their_own_seeded_streams():
     assert len(np.unique(a.std[:, 0, -1])) == 4
 
 
-@pytest.mark.parametrize(
-    "placement", [{"workers": 1}, {"workers": 3, "chunk_size": 7}, {"chunk_size": 10**6}]
-)
-def test_nothing_depends_on_threads_or_chunks(placement):
+@pytest.mark.parametrize("where", [{"workers": 1}, {"workers": 3, "chunk_size": 7}, {"chunk_size": 10**6}])
+def test_nothing_depends_on_threads_or_chunks(where):
     call = lorenz, (0, 1), [1, 1, 1], (np.append(np.linspace(1, 40, 100), np.nan),)
     reference = solve_ensemble(*call)
-    paths, running = (solve_ensemble(*call, keep_paths=keep, **placement) for keep in (True, False))
+    paths, running = (solve_ensemble(*call, keep_paths=keep, **where) for keep in (True, False))
     assert_array_equal([paths.y, paths.std], [reference.y, reference.std])
     assert running.y is None and running.messages == reference.messages
     for name, expected in vars(reference.statistics).items():
@@ -280,12 +293,11 @@ def test_running_statistics_are_numpys(members, level, offset):
     y, std = np.random.default_rng(members).uniform(size=(2, members, 2, 3))
     y += offset
     y[1::3, :, 2] = std[1::3, :, 2] = np.nan
-    accumulator, whole = Accumulator(), Accumulator()
+    accumulator = Accumulator()
     for first in range(0, members, 2**level):
         accumulator.add(summarise(y[first : first + 2**level], std[first : first + 2**level]))
-    whole.add(summarise(y, std))
-    found = accumulator.statistics(True)
-    assert_array_equal(found.std, whole.statistics(True).std)
+    found = accumulator.total().statistics(True)
+    assert_array_equal(found.std, summarise(y, std).statistics(True).std)
     assert_allclose(
         [found.mean, found.min, found.max], [f(y, axis=0) for f in (np.nanmean, np.nanmin, np.nanmax)]
     )
@@ -300,6 +312,22 @@ def test_running_statistics_keep_no_paths():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 0.2 * 16 * len(y0) * len(t_eval)
+
+
+def test_the_statistics_of_one_member_are_not_its_path():
+    ensemble = solve_ensemble(decay, (0, 1), [1.0], ([1.0],))
+    assert not np.shares_memory(ensemble.statistics.min, ensemble.y)
+
+
+def test_threads_do_not_run_far_ahead_of_a_slow_gatherer(monkeypatch):
+    monkeypatch.setitem(placement._CHUNK_BYTES, "cpu", 1)
+    solved, leads, solve = [], [], Job.__call__
+    monkeypatch.setattr(Job, "__call__", lambda *call: solved.append(1) or solve(*call))
+    monkeypatch.setattr(
+        Progress, "show", lambda _, done: leads.append(len(solved) - len(leads)) or time.sleep(0.002)
+    )
+    solve_ensemble(decay, (0, 1), [1.0], (np.ones(60),), keep_paths=False, workers=2)
+    assert len(leads) == 60 and max(leads) <= 9
 
 
 def test_progress(capsys):

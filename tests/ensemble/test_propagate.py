@@ -1,9 +1,14 @@
+import pickle
+import tracemalloc
+
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, stats
 
 from probode import propagate, solve_ivp
+from probode.ensemble import progress, sampling
 
 SCHEMES = ["qmc", "sigma_points", "linearization"]
 T = np.linspace(0, 2, 5)
@@ -125,6 +130,103 @@ def test_failed_solves_are_reported():
     assert_array_equal(result.reached, [1, 0.75])
 
 
+@pytest.mark.parametrize("scheme", SCHEMES[1:])
+def test_a_failed_solve_leaves_an_expansion_without_figures(scheme):
+    with pytest.warns(RuntimeWarning, match="failed"):
+        result = propagate(
+            lambda t, y: y * y, (0, 1), [stats.norm(0.9999, 0.1)], t_eval=[0.1, 1], scheme=scheme, rtol=1e-8
+        )
+    assert 0 < result.reached[1] < 1
+    assert_array_equal(np.isnan([result.y[0], result.std[0]]), [[False, True]] * 2)
+
+
+def test_the_sampling_error_is_known_where_few_solves_arrive():
+    ground = lambda t, y: y[0]
+    ground.terminal = True
+    result = propagate(
+        lambda t, y: [-1], (0, 2), [stats.uniform()], t_eval=[0.9, 2], events=ground, samples=64
+    )
+    assert 0 < result.reached[0] < 0.2 and 0 < result.sampling_error[0, 0] < 0.02
+    assert np.isnan(result.quantile(0.5)[0, 1]) and "y[0](0.9)" in repr(result)
+
+
+def test_a_single_solve_claims_no_sampling_error():
+    call, ground = (lambda t, y: [-1], (0, 1 / 32), [stats.uniform()]), lambda t, y: y[0]
+    landings = (propagate(*call, events=ground, samples=32, rng=seed).t_events[0] for seed in range(50))
+    once = next(times for times in landings if times.reached.tolist() == [1 / 32])
+    assert np.isfinite(once.mean) and np.isnan(once.sampling_error)
+
+
+def test_a_component_that_has_decayed_does_not_prolong_the_sampling():
+    result = propagate(decay, (0, 15), [1.0], (stats.lognorm(0.3),), np.arange(16), atol=1e-8)
+    assert result.solves < 65_536 and "tails" not in result.message
+    assert (result.std_sampling_error / result.std.clip(1e-300)).max() > 0.02
+    z, weights = np.polynomial.hermite_e.hermegauss(60)
+    std = np.diag(np.cov(np.exp(-np.outer(result.t, np.exp(0.3 * z))), aweights=weights, ddof=0)) ** 0.5
+    assert_allclose(result.std[0], std, rtol=0.02, atol=2e-3 * std.max())
+
+
+def test_solves_that_run_one_by_one_end_sooner_and_name_the_poor_place(monkeypatch):
+    monkeypatch.setattr(sampling, "_FIRST", 32)
+    monkeypatch.setattr(sampling, "_GOAL_ONE_BY_ONE", (0.01, 64))
+    with pytest.warns(RuntimeWarning, match=r"in y\[1\] at t = 1\. The tails"):
+        result = propagate(decay, (0, 1), [1.0, stats.lognorm(3)], t_eval=[1], tstops=[0.5])
+    assert result.success and result.solves == 64
+
+
+@pytest.mark.parametrize(
+    ("wanted", "patience", "shown"), [(None, 0, 1), (None, 99, 0), (True, 99, 1), (False, 0, 0)]
+)
+def test_one_progress_bar_covers_all_rounds(wanted, patience, shown, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_PATIENCE", patience)
+    monkeypatch.setattr(sampling, "_FIRST", 32)
+    solves = propagate(decay, (0, 1), [stats.uniform()], t_eval=[1], progress=wanted).solves
+    printed = capsys.readouterr().err
+    assert solves > 32 and printed.count("\n") == shown and (f"{solves}/{solves}" in printed) == shown
+
+
+def test_memory_is_that_of_the_draws(monkeypatch):
+    call = decay, (0, 1), [stats.norm()], (), np.linspace(0, 1, 1000)
+    whole = propagate(*call, samples=2048)
+    monkeypatch.setattr(sampling, "_BLOCK_BYTES", 2**18)
+    tracemalloc.start()
+    blocks = propagate(*call, samples=2048)
+    median = blocks.quantile(0.5)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * 2048 * 1000 * 8
+    assert_allclose(
+        [blocks.std, blocks.sampling_error, median], [whole.std, whole.sampling_error, whole.quantile(0.5)]
+    )
+
+
+def test_tables_and_pickles():
+    result = propagate(
+        decay, (0, 2), [stats.norm(1, 0.1), 2.0], t_eval=T, samples=32, events=lambda t, y: y[1] - 1
+    )
+    frame, data = result.to_pandas(names=["a", "b"]), result.to_xarray()
+    assert_array_equal(frame.index, T)
+    for name in ("y", "std", "std_input", "std_numerical", "sampling_error", "std_sampling_error"):
+        assert_array_equal([frame[name][["a", "b"]].T, data[name]], [getattr(result, name)] * 2)
+    assert "sampling_error" not in propagate(decay, (0, 1), [1.0]).to_pandas()
+    copy = pickle.loads(pickle.dumps(result))
+    assert_array_equal(copy.t_events[0].quantile(0.3), result.t_events[0].quantile(0.3))
+
+
+def test_the_fan_chart_takes_its_axes_first_or_by_name():
+    result, ax = propagate(decay, (0, 2), [stats.norm(), *range(11)], t_eval=T, samples=32), plt.subplots()[1]
+    assert (
+        result.plot(1, names="a", ax=ax) is result.plot(ax, 2, ["b"]) is result.plot(ax, components=3) is ax
+    )
+    assert [line.get_label() for line in ax.lines] == ["a", "b", "y[3]"]
+    assert len(result.plot(None, [0, 1]).lines) == 2 and len(result.plot(None, ax=ax).lines) == 3 + 8
+    with pytest.raises(ValueError, match="`components`"):
+        result.plot(12)
+    with pytest.raises(TypeError, match="names="):
+        result.plot(0, "a")
+    plt.close("all")
+
+
 def test_the_fan_chart():
     result = propagate(decay, (0, 2), [stats.norm(1, 0.1), 2.0], t_eval=T, samples=64)
     ax = result.plot(components=0, names="prey")
@@ -144,6 +246,10 @@ def test_the_fan_chart():
         ({"args": (stats.gamma,)}, TypeError, r"`args\[0\]` needs its parameters"),
         ({"args": stats.norm()}, TypeError, "tuple"),
         ({"y0": [stats.cauchy()], "scheme": "sigma_points"}, ValueError, "tails"),
+        ({"y0": []}, ValueError, "`y0`"),
+        ({"samples": 10**9}, ValueError, "GB.*`samples`"),
+        ({"y0": stats.norm(np.zeros(30_000)), "t_eval": [1]}, ValueError, "uncertain numbers"),
+        ({"workers": 0}, ValueError, "`workers`"),
         ({"keep_paths": False}, TypeError, "keep_paths"),
     ],
 )

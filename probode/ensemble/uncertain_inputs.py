@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probode.arrays import EPSILON, Floats, as_numbers
-from probode.ensemble.members import Shared
+from probode.ensemble.members import Members, Shared
 
-_FARTHEST = 8.0  # standard deviations; beyond, a probability rounds to 1
+FARTHEST = 8.0  # standard deviations; beyond, a probability rounds to 1
 
 
 class Source(NamedTuple):
@@ -33,17 +33,16 @@ class UncertainInputs:
 
     def from_normal(self, z: Floats) -> Floats:
         """The factors that standard normals `z`, shape (N, factors), stand for."""
-        return _from_normal(self._sources, z.clip(-_FARTHEST, _FARTHEST))
+        return _from_normal(self._sources, z.clip(-FARTHEST, FARTHEST))
 
-    def members(self, x: Floats) -> tuple[Any, tuple[Any, ...]]:
-        """`y0` and `member_args` of the ensemble with the factors `x`, shape (N, factors)."""
+    def members(self, x: Floats) -> Members:
+        """Those with the factors `x`, shape (N, factors)."""
         values = (source.transform(part) for source, part in zip(self._sources, _split(self._sources, x)))
         y0 = next(values)
-        if y0.ndim > 2:
-            raise ValueError(f"`y0` must be 1-dimensional, but has shape {y0.shape[1:]}")
-        return y0.reshape(len(x), -1), tuple(
-            arg if isinstance(arg, Shared) else next(values) for arg in self._args
-        )
+        if y0.ndim > 2 or y0.size == 0:
+            raise ValueError(f"`y0` must be 1-dimensional and not empty, but has shape {y0.shape[1:]}")
+        columns = tuple(arg if isinstance(arg, Shared) else next(values) for arg in self._args)
+        return Members(y0.reshape(len(x), -1), columns)
 
 
 def _is_distribution(value: Any) -> bool:
