@@ -5,6 +5,7 @@ solution and of the gradient, and the CPU time at a given error is interpolated 
 """
 
 import time
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -23,14 +24,16 @@ class LotkaVolterra(nn.Module):
 
     def forward(self, t, y):
         a, b, c, d = self.rates
-        prey, predators = y
-        return torch.stack([prey * (a - b * predators), predators * (d * prey - c)])
+        prey, predators = y.unbind(-1)
+        return torch.stack([prey * (a - b * predators), predators * (d * prey - c)], -1)
 
 
 class Network(nn.Module):
-    def __init__(self):
+    def __init__(self, widths=(64,), activation=nn.Tanh):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 2))
+        torch.manual_seed(0)
+        hidden = [layer for sizes in pairwise((2, *widths)) for layer in (nn.Linear(*sizes), activation())]
+        self.layers = nn.Sequential(*hidden, nn.Linear(widths[-1], 2))
 
     def forward(self, t, y):
         return self.layers(y)
@@ -40,6 +43,10 @@ def value_and_gradient(solver, model, y0, t, rtol):
     y = solver(model, y0, t, rtol=rtol, atol=rtol / 100)
     gradients = torch.autograd.grad(y.square().mean(), [y0, *model.parameters()])
     return y.detach(), torch.cat([gradient.ravel() for gradient in gradients])
+
+
+def relative_error(found, truth):
+    return max((a - b).norm() / b.norm() for a, b in zip(found, truth))
 
 
 def compare(name, model, y0, t):
@@ -53,7 +60,7 @@ def compare(name, model, y0, t):
                 start = time.process_time()
                 found = value_and_gradient(solver, model, y0, t, float(rtol))
                 seconds[s, k] = min(seconds[s, k], time.process_time() - start)
-                errors[s, k] = max((a - b).norm() / b.norm() for a, b in zip(found, truth))
+                errors[s, k] = relative_error(found, truth)
     for error in ERRORS:
         ours, theirs = (
             1e3 * np.exp(np.interp(-np.log(error), -np.log(np.minimum.accumulate(e)), np.log(s)))
@@ -68,5 +75,8 @@ if __name__ == "__main__":
     print("| Problem | Outputs | Error | probode, ms | torchdiffeq, ms | Ratio |\n|---|---|---|---|---|---|")
     compare("Lotka-Volterra", LotkaVolterra(), torch.ones(2), torch.linspace(0, 10, 20))
     for outputs in (2, 20, 200):
-        torch.manual_seed(0)
         compare("Neural ODE", Network(), torch.randn(32, 2), torch.linspace(0, 5, outputs))
+    for width in (64, 256):
+        compare(
+            f"Two layers of {width}", Network((width, width)), torch.randn(32, 2), torch.linspace(0, 5, 20)
+        )

@@ -101,44 +101,43 @@ def least_time(function):
     return min(times)
 
 
-def speed():
-    """Both use EK1 of order 4 with a dense covariance and unit diffusion, on the same 200 steps."""
+def with_probdiffeq(fun, y0, grid, data, params):
+    """The value and gradient, compiled: dense EK1 of order 4 and unit diffusion, with data on the grid."""
     import jax
     import jax.numpy as jnp
     from probdiffeq import ivpsolve
     from probdiffeq import probdiffeq as pd
 
     jax.config.update("jax_enable_x64", True)
-    rng, truth, grid = np.random.default_rng(0), np.array([1.5, 1.0, 3.0, 1.0]), np.linspace(0, 10, 201)
-    exact = probode.solve_ivp(lotka_volterra, (0, 10), [1, 1], t_eval=grid, args=truth, rtol=1e-9).y
-    data, params = rng.normal(exact, NOISE), 1.02 * truth
 
     @jax.jit
     @jax.value_and_grad
-    def theirs(params):
-        ode = pd.ode(lambda y, /, *, t: jnp.stack(lotka_volterra(t, y, *params)))
-        start, _ = pd.jetexpand_ode_padded_scan(num=4)(ode, (jnp.ones(2),), t=0.0)
+    def likelihood(params):
+        ode = pd.ode(lambda y, /, *, t: jnp.asarray(fun(t, y, *params)))
+        start, _ = pd.jetexpand_ode_padded_scan(num=4)(ode, (jnp.asarray(y0, float),), t=0.0)
         model = pd.state_space_model_dense()
-        solver = pd.solver(
-            strategy=pd.strategy_smoother_fixedinterval(), constraint=model.constraint_ode_ts1(ode)
-        )
-        sol = ivpsolve.solve_fixed_grid(solver=solver)(
-            model.prior_wiener_integrated(start), grid=jnp.asarray(grid)
-        )
+        strategy, constraint = pd.strategy_smoother_fixedinterval(), model.constraint_ode_ts1(ode)
+        solve = ivpsolve.solve_fixed_grid(solver=pd.solver(strategy=strategy, constraint=constraint))
+        sol = solve(model.prior_wiener_integrated(start), grid=jnp.asarray(grid))
         loss = pd.loss_lml_timeseries(average_pdfs=False, solve_triu=jax.scipy.linalg.solve_triangular)
         return loss(data.T, posterior=sol.solution_full, std=jnp.full(data.T.shape, NOISE))
 
-    problem, options = (
-        (lotka_volterra, (0, 10), [1, 1], grid, data),
-        {"noise": NOISE, "step": 0.05, "diffusion": 1.0},
-    )
+    likelihood(params)
+    return lambda: jax.block_until_ready(likelihood(params))
+
+
+def speed():
+    rng, truth, grid = np.random.default_rng(0), np.array([1.5, 1.0, 3.0, 1.0]), np.linspace(0, 10, 201)
+    exact = probode.solve_ivp(lotka_volterra, (0, 10), [1, 1], t_eval=grid, args=truth, rtol=1e-9).y
+    problem, params = (lotka_volterra, (0, 10), [1, 1], grid, rng.normal(exact, NOISE)), 1.02 * truth
+    options = {"noise": NOISE, "step": 0.05, "diffusion": 1.0}
     prepared = probode.Likelihood(*problem, params, **options)
     calls = {
         "`Likelihood.value_and_gradient`": lambda: prepared.value_and_gradient(params),
         "`log_likelihood(gradient=True)`": lambda: probode.log_likelihood(
             *problem, params, gradient=True, **options
         ),
-        "probdiffeq under `jit`": lambda: jax.block_until_ready(theirs(params)),
+        "probdiffeq under `jit`": with_probdiffeq(lotka_volterra, *problem[2:], params),
     }
     for name, call in calls.items():
         value, gradient = call()

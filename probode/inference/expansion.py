@@ -22,7 +22,7 @@ class Expansion(NamedTuple):
     point: Floats  # (lanes, d + p + 1): y, the parameters and t
     result: Floats  # (lanes, size, d + 1): the Jacobian, then the value
     first: Floats  # (slots, d + lanes - 1): derivatives with respect to y, then along the lanes
-    mixed: Floats  # (slots, lanes - 1, d)
+    mixed: Floats  # (slots, d, lanes - 1)
     value: Floats  # (size,)
     callback: int  # on the called route, what fills `result`
 
@@ -31,7 +31,7 @@ def prepare(field: ParametricField, lanes: int, typical: Floats) -> tuple[Expans
     """The arrays, and an object to keep alive with them. `typical` holds the sizes of y's components."""
     d, slots = len(typical), len(field.compiled.code)
     point, result = np.zeros((lanes, d + len(field.parameters) + 1)), np.zeros((lanes, field.size, d + 1))
-    first, mixed = np.zeros((slots, d + lanes - 1)), np.zeros((slots, lanes - 1, d))
+    first, mixed = np.zeros((slots, d + lanes - 1)), np.zeros((slots, d, lanes - 1))
     callback = lambda: _by_differences(field, typical, point, result)
     if field.reason is None:
         first[STATE_SLOT : STATE_SLOT + d, :d] = np.eye(d)
@@ -86,7 +86,7 @@ def expand(expansion: Expansion, t: float, states: Floats) -> None:
         for lane in range(1, lanes):
             result[lane, i, d] = first[slot, d + lane - 1]
             for j in range(d):
-                entry = expansion.mixed[slot, lane - 1, j]
+                entry = expansion.mixed[slot, j, lane - 1]
                 result[lane, i, j] = entry if abs(entry) < np.inf else 0.0
 
 
@@ -129,21 +129,26 @@ def _first_derivatives(field: Field, first: Floats) -> None:
 @compiled
 def _mixed_derivatives(field: Field, first: Floats, mixed: Floats) -> None:
     """A second pass, since a smooth function's slope lies after it on the tape."""
-    code, values, d = field.code, field.values[0], mixed.shape[2]
+    code, values, d = field.code, field.values[0], mixed.shape[1]
     for i in span(0, len(code)):
         operation, a, b = code[i, tape.OPERATION], code[i, tape.LEFT], code[i, tape.RIGHT]
         if operation == tape.GIVEN or operation >= SLOPE_ONLY:
             continue
         left, right = _partials(operation, values[a], values[b])
-        for lane in range(mixed.shape[1]):
-            left_change, right_change = 0.0, 0.0
-            if operation == MULTIPLY:
-                left_change, right_change = first[b, d + lane], first[a, d + lane]
-            elif operation == DIVIDE:
-                left_change = -left * left * first[b, d + lane]
-                right_change = -left * (first[i, d + lane] + right * first[b, d + lane])
-            elif operation >= SQRT:
-                left_change = first[b, d + lane]
-            for j in span(0, d):
-                carried = _chain(left, mixed[a, lane, j], right, mixed[b, lane, j])
-                mixed[i, lane, j] = carried + left_change * first[a, j] + right_change * first[b, j]
+        along_a, along_b = first[a, d:], first[b, d:]
+        for j in range(d):
+            by_a, by_b = _second_partials(operation, left, right, first[a, j], first[b, j])
+            out, of_a, of_b = mixed[i, j], mixed[a, j], mixed[b, j]
+            for lane in span(0, len(out)):
+                carried = _chain(left, of_a[lane], right, of_b[lane])
+                out[lane] = carried + _chain(by_a, along_a[lane], by_b, along_b[lane])
+
+
+@inlined
+def _second_partials(operation: int, left: float, right: float, a: float, b: float) -> tuple[float, float]:
+    """The derivatives of left a + right b with respect to the two operands, through their `_partials`."""
+    if operation == MULTIPLY:
+        return b, a
+    if operation == DIVIDE:
+        return -left * left * b, -left * (left * a + 2 * right * b)
+    return 0.0, a if operation >= SQRT else 0.0
