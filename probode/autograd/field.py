@@ -132,6 +132,12 @@ class TorchField:
             result = self.call(time, state)
         return result.to(torch.float64 if self.is_double else torch.float32).numpy(force=True).ravel()
 
+    def slopes(self, times: Floats, states: Floats) -> Floats:
+        """f at `times` (n,) and `states` (n, d), by the tape if there is one."""
+        if self.taped is not None:
+            return self.taped.at(times, states).reshape(states.shape)
+        return np.array([self(t, y) for t, y in zip(times, states)]).reshape(states.shape)
+
     def _call_watched(self, t: Tensor, y: Tensor) -> Tensor:
         """A function that branches in Python may read other parameters at other times."""
         with (

@@ -1,15 +1,12 @@
 """Find what would make a gradient silently wrong, and raise."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 
 from probode.arrays import TINY, Floats
-from probode.autograd.field import TorchField
+from probode.autograd.field import TorchField, as_array
 from probode.autograd.recording import PARAMETER, STATE, TIME
-
-Mean = Callable[[Floats], Floats]
+from probode.sensitivity.adjoint import Path
 
 
 def repeats(field: TorchField) -> bool:
@@ -28,48 +25,45 @@ def refuse_changed(field: TorchField) -> None:
         )
 
 
-def refuse_escapes(field: TorchField, mean: Mean, nodes: Floats) -> None:
+def refuse_escapes(field: TorchField, mean: Path, nodes: Floats) -> None:
     """Where values leave autograd, compare its derivatives with differences."""
     if not field.escapes & (STATE | PARAMETER):
         return
-    rng, step = np.random.default_rng(0), field.precision ** (1 / 3)
+    rng = np.random.default_rng(0)
     times = nodes[0] + (nodes[-1] - nodes[0]) * np.array([0.09, 0.31, 0.53, 0.71, 0.97])
     for t, y in zip(times, mean(times)):
-        weights = rng.standard_normal(len(y))
-        state = torch.from_numpy(y)  # shares its memory with y
-        inputs = [state, *field.parameters.values()]
+        weights, middle = rng.standard_normal(len(y)), field(t, y)
+        inputs = [torch.from_numpy(y), *field.parameters.values()]  # the first shares its memory with y
         field.linearize(t, y)(weights, pulled := np.empty(len(y) + field.parameter_count))
-        slopes = np.split(pulled, np.cumsum([x.numel() for x in inputs])[:-1])
-        middle = field(t, y)
-        for tensor, slope in zip(inputs, slopes):
-            data, saved = tensor.data, tensor.detach().clone()  # `data` leaves the version alone
-            signs = torch.from_numpy(rng.choice([-1.0, 1.0], tuple(tensor.shape))).to(saved)
-            move = step * signs * (saved.abs() + (saved == 0))
-            try:
-                data.copy_(saved + move)
-                ahead = weights @ (field(t, y) - middle)
-                data.copy_(saved - move)
-                behind = weights @ (middle - field(t, y))
-            finally:
-                data.copy_(saved)
-            expected = slope @ move.double().numpy(force=True).ravel()
-            allowed = (
-                abs(ahead - behind) + 1e-3 * abs(ahead) + 100 * field.precision * abs(weights) @ abs(middle)
-            )
-            if abs((ahead + behind) / 2 - expected) > allowed:
+        rounding = 100 * field.precision * abs(weights) @ abs(middle)
+        for tensor, slope in zip(inputs, np.split(pulled, np.cumsum([x.numel() for x in inputs])[:-1])):
+            signs = torch.from_numpy(rng.choice([-1.0, 1.0], tuple(tensor.shape))).to(tensor)
+            move = field.precision ** (1 / 3) * signs * (tensor.detach().abs() + (tensor == 0))
+            ahead = weights @ (_with_moved(tensor, move, field, t, y) - middle)
+            behind = weights @ (middle - _with_moved(tensor, -move, field, t, y))
+            miss = (ahead + behind) / 2 - slope @ as_array(move).ravel()
+            if abs(miss) > abs(ahead - behind) + 1e-3 * abs(ahead) + rounding:
                 raise RuntimeError(
-                    f"Autograd misses how `fun` depends on {'y' if tensor is state else 'a parameter'}: it "
-                    "passes through torch.tensor(), float(), .item(), .detach(), math or NumPy. Use "
+                    f"Autograd misses how `fun` depends on {'y' if tensor is inputs[0] else 'a parameter'}: "
+                    "it passes through torch.tensor(), float(), .item(), .detach(), math or NumPy. Use "
                     "torch's functions, and torch.stack to build the result."
                 )
 
 
-def refuse_moving_jumps(field: TorchField, mean: Mean, nodes: Floats) -> None:
+def _with_moved(tensor: torch.Tensor, move: torch.Tensor, field: TorchField, t: float, y: Floats) -> Floats:
+    data, saved = tensor.data, tensor.detach().clone()  # `data` leaves the version alone
+    try:
+        data += move
+        return field(t, y)
+    finally:
+        data.copy_(saved)
+
+
+def refuse_moving_jumps(field: TorchField, mean: Path, nodes: Floats) -> None:
     """A jump in f adds a term to the gradient if its time depends on y or a parameter."""
     if not any(bits & (STATE | PARAMETER) for bits in field.switches) or len(nodes) < 2:
         return
-    function = field.taped or field
-    slopes = np.array([function(t, y) for t, y in zip(nodes, mean(nodes))])
+    slopes = field.slopes(nodes, mean(nodes))
     scale = abs(slopes).max(axis=0) + TINY
 
     def distance(a: Floats, b: Floats) -> float:
@@ -80,11 +74,11 @@ def refuse_moving_jumps(field: TorchField, mean: Mean, nodes: Floats) -> None:
         ends, values = nodes[n : n + 2].copy(), slopes[n : n + 2].copy()
         for _ in range(30):
             t = ends.mean(keepdims=True)
-            value = function(t[0], mean(t)[0])
+            value = field.slopes(t, mean(t))[0]
             side = int(distance(values[0], value) > distance(value, values[1]))
             ends[side], values[side] = t[0], value
         if (jump := distance(*values)) > 1e-3:
-            by_state = distance(function(ends[0], mean(ends)[1]), values[0]) > jump / 2
+            by_state = distance(field.slopes(ends[:1], mean(ends[1:]))[0], values[0]) > jump / 2
             if by_state or any(bits & TIME and bits != TIME for bits in field.switches):
                 raise RuntimeError(
                     f"`fun` jumps at t = {ends[0]:.6g}, a time that depends on y or on a parameter, and the "

@@ -23,7 +23,7 @@ from probode.sensitivity.tangents import Taped
 TIME, STATE, PARAMETER = 1, 2, 4  # bits for what a tensor depends on
 _MAX_ENTRIES = 2000  # of one operation; beyond, torch's kernels beat the tape despite the cost of a call
 _MAX_PRODUCTS = 20_000  # of one matrix product, whose call into torch is dearer
-_MAX_REPEATED_PRODUCTS = 1e7  # of one, over all the rows that run the same tape
+_MAX_REPEATED_PRODUCTS = 5e5  # of one, over all the rows that run the same tape
 _MAX_BATCHED_PRODUCTS = 500  # beyond, the tape of one row serves a batch better
 _CONVERSIONS = ("__float__", "__int__", "__bool__")  # unlike the methods of these names
 

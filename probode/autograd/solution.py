@@ -97,13 +97,10 @@ class TensorSolution(Solution):
         assert plain.t_events is not None and plain.y_events is not None
         roots, states = [], []
         for event, times, values in zip(events, plain.t_events, plain.y_events):
-            values, shifts = (
-                values.reshape(len(times), flow.y0.numel()),
-                torch.zeros(len(times), dtype=torch.float64),
-            )
-            for k, y in enumerate(
-                flow.at(torch.from_numpy(times), values) if torch.is_grad_enabled() else ()
-            ):
+            values = values.reshape(len(times), flow.y0.numel())
+            shifts = torch.zeros(len(times), dtype=torch.float64)
+            tracked = flow.at(torch.from_numpy(times), values) if torch.is_grad_enabled() else ()
+            for k, y in enumerate(tracked):
                 level = torch.as_tensor(event(field.tensor(times[k]), y, *args)).sum()
                 if level.requires_grad:
                     shifts[k] = (level.detach() - level) / self._rate(event, args, times[k], values[k])
@@ -118,19 +115,16 @@ class TensorSolution(Solution):
         field = self._flow.field
         point = field.tensor(t).requires_grad_(), field.state(y).requires_grad_()
         by_time, by_state = torch.autograd.grad(event(*point, *args).sum(), point, materialize_grads=True)
-        return by_time.item() + as_array(by_state).ravel() @ self._flow.slopes(np.array([t]), y[None])[0]
+        return by_time.item() + as_array(by_state).ravel() @ field.slopes(np.array([t]), y[None])[0]
 
     def _constant(self, name: str, values: Floats | None, state_axis: int | None) -> Any:
         if values is None:
             return None
         field = self._flow.field
+        shape = values.shape
         if state_axis is not None:
-            values = values.reshape(
-                (*values.shape[:state_axis], *field.shape, *values.shape[state_axis + 1 :])
-            )
-        return _WithoutGradient.apply(
-            name, field.tensor(np.ascontiguousarray(values)).reshape(values.shape), self.y
-        )
+            shape = (*shape[:state_axis], *field.shape, *shape[state_axis + 1 :])
+        return _WithoutGradient.apply(name, field.tensor(np.ascontiguousarray(values)).reshape(shape), self.y)
 
     def numpy(self) -> Solution:
         """The same solution in float64 arrays, with a flattened state."""

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from probode.arrays import Floats
+from probode.inference.checks import check_levels
 from probode.inference.evaluator import Evaluator, step_variances
 from probode.inference.grid import count_steps, following, halved, make_grid
-from probode.inference.model import Model, check_levels
+from probode.inference.model import Model
 from probode.inputs import check_step
 
 _MAX_ORDER = 5

@@ -8,6 +8,7 @@ takes over. Both control their own error, since m's steps need not resolve its s
 import math
 from collections.abc import Callable
 from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from probode.classical import as_tableau
 from probode.inputs import LEAST_RTOL
 from probode.sensitivity.batch import PullBack
 from probode.sensitivity.mean import solve_mean
+
+Path = Callable[[Floats], Floats]  # times (n,) -> states (n, d)
 
 _PAIR = as_tableau("Tsitouras")
 _STEP_AND_ERROR = np.stack([_PAIR.b, _PAIR.b - _PAIR.b_embedded])
@@ -39,17 +42,22 @@ def _chebyshev(count: int) -> tuple[Floats, Floats]:
 
 
 class Adjoint:
-    """`nodes` are the steps of the forward solve, and `precision` is that of f's arithmetic."""
+    """`nodes` are the steps of the forward solve, and `precision` is that of f's arithmetic.
+
+    `jac_sparsity` is None, or the pattern of the transpose of ∂f/∂y.
+    """
 
     def __init__(
         self,
         linearize: Callable[[float, Floats], PullBack],
-        mean: Callable[[Floats], Floats],
+        mean: Path,
         nodes: Floats,
         accuracy: float,
         precision: float,
+        jac_sparsity: Any,
     ) -> None:
         self.linearize, self.mean, self.nodes, self.precision = linearize, mean, nodes, precision
+        self._jac_sparsity = jac_sparsity
         self.accuracy = max(accuracy, 4 * precision, LEAST_RTOL)
         self.sign, self.span = math.copysign(1.0, nodes[-1] - nodes[0]), abs(nodes[-1] - nodes[0])
         self._keys, self._stiff_steps, self._steps = self.sign * nodes, 0, 0
@@ -199,6 +207,7 @@ class Adjoint:
             "EK1",
             rtol=self.accuracy,
             atol=1e-4 * self.accuracy * abs(costate).max() + TINY,
+            jac_sparsity=self._jac_sparsity,
             trace=False,
         )
         if not solution.success:

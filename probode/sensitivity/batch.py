@@ -1,7 +1,7 @@
 """Run a tape forward and in reverse for many members of a batch at once, with vector instructions."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from probode.sensitivity.fusion import ONES_ROW, SOURCE, STATE_ROW, SUM, WEIGHT,
 PullBack = Callable[[Floats, Floats], None]  # (v, out): out = vᵀ ∂f/∂y, and then vᵀ ∂f/∂θ if it has room
 
 _LANES = 32  # members at a time; more would push a network's rows out of the cache
+_MANY, _WIDE = 500, 32  # members, and components of each
 
 
 class _Program(NamedTuple):
@@ -38,6 +39,15 @@ class _Program(NamedTuple):
     values: Floats  # (rows, lanes)
     single: Indices  # for rare operations, a tape with two operands and a result for each lane
     scratch: Floats  # its values
+
+
+def _blocks(count: int, d: int) -> Any:
+    """The pattern of the Jacobian, where the solver's search for it would cost more than this does."""
+    if count < _MANY or d > _WIDE:
+        return None
+    from scipy.sparse import bsr_array
+
+    return bsr_array((np.ones((count, d, d)), np.arange(count), np.arange(count + 1))).tocsr()
 
 
 class Batch:
@@ -53,6 +63,7 @@ class Batch:
         single[2 * lanes :, LEFT : RIGHT + 1] = np.arange(2 * lanes).reshape(2, lanes).T
         # Numba takes a plain tuple from Python faster than a named one.
         self._program = *fused, constants, values, single, np.zeros(3 * lanes)
+        self.jac_sparsity = _blocks(count, len(trace.outputs))
 
     def __call__(self, t: float, y: Floats) -> Floats:
         out = np.empty(len(y))

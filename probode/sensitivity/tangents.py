@@ -43,51 +43,51 @@ def with_tangents(function: Taped, d: int, k: int, slots: Indices, seeds: Floats
     head, values = np.zeros((first_seed + len(seeds), 3), np.intp), np.zeros(first_seed + len(seeds))
     head[place], values[place], values[first_seed:] = np.stack([operation, a, b], 1), function.values, seeds
 
-    blocks, finite = [head], np.arange(len(head))
-    if np.isin(operation, (tape.SQRT, tape.LOG)).any():  # as for x^p at 0, where 0 × ∞ would spoil all
-        rows = len(head) + np.arange(3 * n).reshape(3, n)
-        blocks += [
-            _rows(SUBTRACT, place, place),
-            _rows(tape.EQUAL, rows[0], ZERO_SLOT),
-            _rows(GATE, rows[1], place),
-        ]
-        finite[place] = rows[2]
+    guards, finite = _finite_copies(operation, place, len(head))
 
     # A slot's tangents take one or three groups of k rows, of which the last holds the result.
     products = (operation == MULTIPLY) | (operation == DIVIDE)
     groups = 2 * products + (((operation >= ADD) & (operation <= GATE)) | (operation >= tape.SQRT))
-    start = sum(map(len, blocks))
+    start = len(head) + len(guards)
     last = start + k * (np.cumsum(groups)[:, None] - 1) + np.arange(k)
     tangent = np.full((len(head), k), ZERO_SLOT)
     tangent[place[groups > 0]] = last[groups > 0]
     tangent[STATE_SLOT : STATE_SLOT + d] = STATE_SLOT + d + np.arange(k * d).reshape(k, d).T
     tangent[place[slots], np.arange(len(slots))] = first_seed + np.arange(len(slots))
-    body = np.zeros((k * groups.sum(), 3), np.intp)
+
+    code = np.zeros((start + k * groups.sum(), 4), np.uint32)
+    code[: len(head), : tape.RUN], code[len(head) : start, : tape.RUN] = head, guards
+    of_a, of_b = tangent[a], tangent[b]
     for chosen, back, kind, left, right in (
-        (operation == ADD, 0, ADD, tangent[a], tangent[b]),
-        (operation == SUBTRACT, 0, SUBTRACT, tangent[a], tangent[b]),
-        (operation == GATE, 0, GATE, a[:, None], tangent[b]),
-        (operation >= tape.SQRT, 0, MULTIPLY, tangent[a], finite[b, None]),
-        (operation == MULTIPLY, 2, MULTIPLY, tangent[a], finite[b, None]),
-        (operation == MULTIPLY, 1, MULTIPLY, tangent[b], finite[a, None]),
+        (operation == ADD, 0, ADD, of_a, of_b),
+        (operation == SUBTRACT, 0, SUBTRACT, of_a, of_b),
+        (operation == GATE, 0, GATE, a[:, None], of_b),
+        (operation >= tape.SQRT, 0, MULTIPLY, of_a, finite[b, None]),
+        (operation == MULTIPLY, 2, MULTIPLY, of_a, finite[b, None]),
+        (operation == MULTIPLY, 1, MULTIPLY, of_b, finite[a, None]),
         (operation == MULTIPLY, 0, ADD, last - 2 * k, last - k),
-        (operation == DIVIDE, 2, MULTIPLY, tangent[b], finite[place, None]),
-        (operation == DIVIDE, 1, SUBTRACT, tangent[a], last - 2 * k),
+        (operation == DIVIDE, 2, MULTIPLY, of_b, finite[place, None]),
+        (operation == DIVIDE, 1, SUBTRACT, of_a, last - 2 * k),
         (operation == DIVIDE, 0, DIVIDE, last - k, b[:, None]),
     ):
         if chosen.any():
-            body[last[chosen] - back * k - start] = _rows(kind, left[chosen], right[chosen])
-
-    rows = np.concatenate([*blocks, body])
-    code = np.zeros((len(rows), 4), np.uint32)
-    code[:, : tape.RUN] = rows
+            code[last[chosen] - back * k, : tape.RUN] = _rows(kind, left[chosen], right[chosen])
     tape.assemble(code, np.zeros((0, 4), np.uint32))
-    outputs = place[function.outputs]
-    return Taped(
-        code,
-        np.append(values, np.zeros(len(code) - len(values))),
-        np.append(outputs, tangent[outputs].T).astype(np.uint32),
-    )
+    outputs = np.append(place[function.outputs], tangent[place[function.outputs]].T).astype(np.uint32)
+    return Taped(code, np.append(values, np.zeros(len(code) - len(values))), outputs)
+
+
+def _finite_copies(operation: Indices, place: Indices, first: int) -> tuple[Indices, Indices]:
+    """Rows, from slot `first` on, that copy each value unless it is infinite; and where each copy lies.
+
+    They are needed for the likes of x^p at 0, where 0 × ∞ would spoil all tangents.
+    """
+    finite = np.arange(first)
+    if not ((operation == tape.SQRT) | (operation == tape.LOG)).any():
+        return np.zeros((0, 3), np.intp), finite
+    differences, flags, finite[place] = first + np.arange(3 * len(place)).reshape(3, -1)
+    rows = _rows(SUBTRACT, place, place), _rows(tape.EQUAL, differences, ZERO_SLOT), _rows(GATE, flags, place)
+    return np.concatenate(rows), finite
 
 
 def _rows(operation: int, left: Indices, right: Indices | int) -> Indices:

@@ -215,10 +215,18 @@ def test_bars_second_derivatives_and_changed_functions_raise():
 
 
 @both_routes
-def test_the_gradient_meets_a_pulse_that_the_solve_met(trace):
+@pytest.mark.parametrize("method", ["auto", "RK45"])
+def test_the_gradient_meets_a_pulse_that_the_solve_met(method, trace):
     a, y0 = leaf(1.0), torch.zeros(1, dtype=torch.float64)
     pulse = lambda t, y: a * torch.relu(0.02 - (t - 3.7).abs()) + 0 * y
-    probode.solve_ivp(pulse, (0, 10), y0, first_step=0.02, max_step=0.02, trace=trace, rtol=1e-6).y[
+    probode.solve_ivp(pulse, (0, 10), y0, method, first_step=0.02, max_step=0.02, trace=trace, rtol=1e-6).y[
         0, -1
     ].backward()
     assert a.grad.item() == pytest.approx(0.02**2, rel=1e-3)
+
+
+def test_a_large_stiff_batch_has_the_gradient_of_the_matrix_exponential():
+    A, y0 = leaf([[-1e4, 1.0], [2.0, -1.0]]), leaf(np.random.default_rng(0).normal(size=(600, 2)))
+    solved, exact = odeint(lambda t, y: y @ A.T, y0, [0, 2])[-1], y0 @ torch.matrix_exp(2 * A).T
+    found, expected = (torch.autograd.grad(y.square().sum(), (A, y0)) for y in (solved, exact))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-9)
