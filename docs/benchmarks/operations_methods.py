@@ -9,7 +9,7 @@ import numpy as np
 import scipy.integrate
 import scipy.sparse
 import torch
-from gpytorch.kernels import MaternKernel, RBFKernel
+from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
 from kernels import forced_decay, refitting, slope_gp, textbook
 from peers import with_probode, with_scipy
 
@@ -60,6 +60,19 @@ def _kernel_output(n, what, window=None):
             prediction.mean, prediction.variance  # noqa: B018
 
     return lambda: (sol(t).mean, sol(t).std), None if window else theirs
+
+
+class Cauchy(Kernel):
+    """A user's own kernel, which autograd differentiates."""
+
+    def forward(self, s, t, **options):
+        return 1 / (1 + self.covar_dist(s, t, square_dist=True, **options))
+
+
+def _own_kernel_output(n):
+    t, method = np.linspace(0, 5, n), probode.GPFilter.textbook(Cauchy())
+    sol = probode.solve_ivp(forced_decay, (0, 5), [-1.0], method, step=0.25)
+    return lambda: (sol(t).mean, sol(t).std), None
 
 
 def _explicit(d):
@@ -123,7 +136,7 @@ def _series(n):
 
 
 def _plain_lstm(y):
-    """The same network as a user would write it, and a call that forecasts by it."""
+    """Calls that train and run a network of our size, in torch's usual float32."""
     layer, output = torch.nn.LSTM(20, 32, batch_first=True), torch.nn.Linear(32, 20)
     advance = lambda windows: output(layer(windows.reshape(-1, 10, 20))[0][:, -1]).reshape(-1, 10, 2)
 
@@ -149,12 +162,12 @@ def _plain_lstm(y):
 
 def _lstm_fit(n):
     y = _series(n)
-    return partial(forecast.RecursiveLSTM(members=1, epochs=1, rng=0).fit, y), _plain_lstm(y)[0]
+    return partial(_LSTM().fit, y), _plain_lstm(y)[0]
 
 
 def _lstm_predict(steps):
     y = _series(500)
-    model = forecast.RecursiveLSTM(members=1, epochs=1, rng=0).fit(y)
+    model = _LSTM().fit(y)
     return partial(model.predict, steps), partial(_plain_lstm(y)[1], steps)
 
 
@@ -167,7 +180,8 @@ def _predict(steps, make):
 
 
 _GP, _PERTURBED = probode.RungeKuttaGP("Kutta3"), probode.Perturbed("RK4")
-_NEURAL_ODE = partial(forecast.NeuralODE, epochs=1, rng=0)
+_LSTM = partial(forecast.RecursiveLSTM, members=1, epochs=1, rng=0)
+_NEURAL_ODE = partial(forecast.NeuralODE, members=1, epochs=1, rng=0)
 OPERATIONS = [
     ("Kernel prior, `textbook`", "steps", _kernel_steps, 20, 200, "`ExactGP` at each step"),
     ("Kernel prior, `window=8`", "steps", _window_steps, 20, 1_000, None),
@@ -176,7 +190,8 @@ OPERATIONS = [
     ("Kernel prior, EK1", "components", partial(_kernel_components, linearization="EK1"), 2, 10, None),
     ("Kernel prior, mean and std", "times", partial(_kernel_output, what="std"), 100, 5_000, "`ExactGP`"),
     ("The same with a window", "times", partial(_kernel_output, what="std", window=8), 100, 5_000, None),
-    ("Kernel prior, 100 samples", "times", partial(_kernel_output, what="sample"), 100, 500, None),
+    ("The same with a kernel of one's own", "times", _own_kernel_output, 100, 2_000, None),
+    ("Kernel prior, 100 samples", "times", partial(_kernel_output, what="sample"), 100, 2_000, None),
     ("DormandPrince, Lorenz-96", "components", _explicit, 10, 2_000, "RK45"),
     ("RadauIIA, Brusselator", "components", _implicit, 10, 500, "Radau with the sparsity"),
     ("RadauIIA, dense Jacobian", "components", _implicit_dense, 10, 50, "Radau"),
@@ -189,8 +204,8 @@ OPERATIONS = [
     ("Perturbed", "steps", partial(_fixed_steps, method=_PERTURBED), 20, 10_000, None),
     ("Perturbed, Lorenz-96", "components", partial(_components, method=_PERTURBED), 10, 500, None),
     ("Perturbed, 100 samples", "steps", partial(_samples, method=_PERTURBED), 20, 1_000, None),
-    ("RecursiveLSTM, one epoch", "points", _lstm_fit, 500, 20_000, "a plain float32 LSTM"),
-    ("RecursiveLSTM, `predict`", "points", _lstm_predict, 100, 2_000, "a plain float32 LSTM"),
+    ("RecursiveLSTM, an epoch of one member", "points", _lstm_fit, 500, 20_000, "a plain float32 LSTM"),
+    ("RecursiveLSTM, `predict` by one member", "points", _lstm_predict, 100, 2_000, "a plain float32 LSTM"),
     ("Autoregression, `fit`", "points", partial(_fit, make=forecast.Autoregression), 500, 20_000, None),
     (
         "Autoregression, `predict`",
@@ -201,6 +216,6 @@ OPERATIONS = [
         None,
     ),
     ("GaussianProcess, `fit`", "points", partial(_fit, make=forecast.GaussianProcess), 500, 20_000, None),
-    ("NeuralODE, one epoch", "points", partial(_fit, make=_NEURAL_ODE), 500, 20_000, None),
-    ("NeuralODE, `predict`", "points", partial(_predict, make=_NEURAL_ODE), 100, 1_000, None),
+    ("NeuralODE, an epoch of one member", "points", partial(_fit, make=_NEURAL_ODE), 500, 20_000, None),
+    ("NeuralODE, `predict` by one member", "points", partial(_predict, make=_NEURAL_ODE), 100, 1_000, None),
 ]

@@ -21,7 +21,7 @@ _RESOLVED_BELOW = 1.5  # the |h rate| up to which an explicit rule can estimate 
 
 
 def _wiener_paths(order: int, x: Floats, shape: tuple[int, ...], rng: np.random.Generator) -> Floats:
-    """Draws of y and y' at the rising times in each row of `x`; shape (2, *shape, *x.shape)."""
+    """Draws of y and y' at the rising times in each row of `x`; shape ``(2, *shape, *x.shape)``."""
     transition, factor = wiener_step(order)
     dx = np.diff(x, prepend=x[:, :1])
     noise = np.tensordot(factor, rng.standard_normal((order + 1, *shape, *x.shape)), 1)
@@ -98,7 +98,7 @@ class ChainedSteps:
         return parts, entered, ends
 
     def _remainders(self, x: Floats, size: int, rng: np.random.Generator) -> Floats:
-        """Prior draws less the posterior mean that their own slopes give; shape (size, d, *x.shape)."""
+        """Prior draws less the posterior mean that their own slopes give; shape ``(size, d, *x.shape)``."""
         places = np.c_[np.tile(self.nodes, (len(x), 1)), x]
         order = places.argsort(axis=1)
         draws = _wiener_paths(self.order, np.take_along_axis(places, order, 1), (size, self.d), rng)

@@ -30,7 +30,7 @@ def mean_polynomials(nodes: np.ndarray) -> np.ndarray:
 
 
 def mean_weights(nodes: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """The weights w(x) in the posterior mean y(0) + h Σ_i w_i(x) k_i, of shape (*x.shape, m)."""
+    """The weights w(x) in the posterior mean y(0) + h Σ_i w_i(x) k_i, of shape ``(*x.shape, m)``."""
     return x[..., None] ** np.arange(1, len(nodes) + 1) @ mean_polynomials(nodes).T
 
 

@@ -38,7 +38,7 @@ class Counterexample(NamedTuple):
 
 
 class _Search:
-    """Proposes and judges pairs of states in a box. A point is the vector (t, *y)."""
+    """Proposes and judges pairs of states in a box. A point is the vector ``(t, *y)``."""
 
     def __init__(self, fun: Callable[[float, np.ndarray], Any], low: np.ndarray, high: np.ndarray) -> None:
         self.fun, self.low, self.high = fun, low, high

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 from abc import ABC, abstractmethod
 from numbers import Integral
 from typing import Any, ClassVar, NamedTuple, Self
@@ -254,7 +255,10 @@ def load(file: FileLike, *, device: str | torch.device = "cpu") -> Forecaster:
     >>> forecast.load(io.BytesIO(file.getvalue())).predict(2).mean
     array([[4., 4.]])
     """
-    content = torch.load(file, map_location=device, weights_only=True)
+    try:
+        content = torch.load(file, map_location=device, weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, LookupError, EOFError) as cause:
+        raise ValueError(f"{file} cannot be read as a saved probode forecaster: {cause}") from cause
     if not isinstance(content, dict) or content.get("format") != FILE_FORMAT:
         raise ValueError(f"{file} is not a saved probode forecaster.")
     if content["version"] > FILE_VERSION:

@@ -9,6 +9,7 @@ from torch import Tensor
 BACKTEST_ORIGINS = 16
 LONGEST_BACKTEST = 1000
 MOST_POWER = 4.0
+USUAL_RANGE = 3.0  # of a standardised series
 TIP = 0.97  # the share of a path after which its tip begins
 # The held-out points also chose the model, so its errors there are on the low side.
 SELECTION_MARGIN = 1.25
@@ -85,7 +86,9 @@ def forecast_std(members: Tensor, backtest_error: Tensor, change: Tensor, novelt
     error = SELECTION_MARGIN * backtest_error
     # A lost forecast is wrong by about as much as the series moves, so extrapolated growth stops there.
     lost = torch.maximum(_extend(change, steps, 0.0, 1.0), error.amax(0))
-    return caution.backtest * torch.minimum(_extend(error, steps, caution.least_power, MOST_POWER), lost)
+    error = torch.minimum(_extend(error, steps, caution.least_power, MOST_POWER), lost)
+    # One that runs away from the series takes its error along.
+    return caution.backtest * error * (members[0].abs() / (USUAL_RANGE + lost)).clamp(min=1)
 
 
 def _extend(curve: Tensor, steps: int, least_power: float, most_power: float) -> Tensor:

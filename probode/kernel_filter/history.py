@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg.lapack import dtrtrs
 
 from probode.arrays import Floats
@@ -166,9 +167,11 @@ class HistoryPosterior:
         """Joint draws of g about the mean, (len(t), d, count); `draw(k)` gives (k, count) unit normals."""
         size, draws = self.prior.size, []
         check_room(len(t) * size * self.whitened.size)
-        explained = np.concatenate([self._explained(part, VALUE) for part in self._chunks(t)], axis=1)
+        explained = np.concatenate([self._explained_by_all(part, VALUE) for part in self._chunks(t)], axis=1)
         for rows in explained.reshape(self.prior.groups, len(t) * size, -1):
             root = unexplained_root(self.prior, t, rows)
+            if not self.smooth:  # later innovations are as unknown as what no site explains
+                root = np.hstack([root, rows * ~self._is_past(t).repeat(size, axis=0)])
             draws.append((root @ draw(root.shape[1])).reshape(len(t), size, -1))
         return np.concatenate(draws, axis=1)
 
@@ -185,16 +188,18 @@ class HistoryPosterior:
         return Moments(mean, self.cov(t, VALUE) + (lost @ lost.mT).transpose(1, 0, 2, 3))
 
     def _explained(self, t: Floats, order: int) -> Floats:
-        """L⁻¹ times the sites' covariance with g^(order)(t): (groups, len(t), size, n size)."""
-        size = self.prior.size
-        k = self.prior.blocks(self.times, t[:, None])[:, order]
-        explained = self.history.explained(*k)[0].reshape(
-            self.prior.groups, len(t), size, len(self.times) * size
-        )
-        if not self.smooth:
-            last = np.where(t == self.times[0], 1, intervals(self.times[1:], t) + 2)  # t0 stands twice
-            explained *= (np.arange(len(self.times)).repeat(size) <= last[:, None])[:, None]
-        return explained
+        """L⁻¹ times the covariance of g^(order)(t) with known sites: (groups, len(t), size, n size)."""
+        explained = self._explained_by_all(t, order)
+        return explained if self.smooth else explained * self._is_past(t)[:, None]
+
+    def _explained_by_all(self, t: Floats, order: int) -> Floats:
+        size, k = self.prior.size, self.prior.blocks(self.times, t[:, None])[:, order]
+        return self.history.explained(*k)[0].reshape(self.prior.groups, len(t), size, len(self.times) * size)
+
+    def _is_past(self, t: Floats) -> NDArray[np.bool_]:
+        """For each time, the rows of L up to the end of its step. The first time has two sites."""
+        last = np.where(t == self.times[0], 1, intervals(self.times[1:], t) + 2)
+        return np.arange(len(self.times)).repeat(self.prior.size) <= last[:, None]
 
     def _chunks(self, t: Floats) -> list[Floats]:
         return np.array_split(t, len(t) // max(min(CHUNK // len(self.times), 256), 32) + 1)

@@ -14,7 +14,7 @@ from scipy.linalg.lapack import dpotrf, dtrtrs
 
 from probode.arrays import Floats, Indices
 from probode.filter.drift import triangular
-from probode.filter.sites import Moments, Site
+from probode.filter.sites import Moments, Site, principal_axes
 from probode.kernel_filter.prior import MEMORY_LIMIT, SLOPE, VALUE, NotPositiveDefinite, Prior
 from probode.kernel_filter.sampling import unexplained_root
 from probode.polynomials import intervals
@@ -208,7 +208,10 @@ class WindowPosterior:
         for index in range(len(self.steps) - 1, min(segments) - 1, -1):
             step = self.steps[index]
             kept = step.regression.shape[2]
-            variables = step.extend(variables[:, :kept])
+            z = variables[:, :kept]
+            if not self.smooth and index + 1 < len(self.steps):  # the next innovation is unknown too
+                z = z + spread(self._revision(index))
+            variables = step.extend(z)
             variables[:, step.layout.kept_first[kept:]] += spread(step.rest)
             if (at := segments.get(index)) is not None:
                 gain, explained = self._gain(index, t[at], VALUE)
@@ -218,6 +221,12 @@ class WindowPosterior:
                 parts.append((at, part.transpose(1, 0, 2, 3).reshape(len(at), -1, count)))
         places, draws = map(np.concatenate, zip(*parts))
         return draws[np.argsort(places)]
+
+    def _revision(self, index: int) -> Floats:
+        """A root of what the next site takes from the filtered covariance of a step's z."""
+        before = self.filtered_roots[index]
+        after = self.steps[index + 1].root(self.filtered_roots[index + 1])[:, : before.shape[1]]
+        return principal_axes(before @ before.mT - after @ after.mT)[..., -self.prior.size :]
 
     def _segments(self, t: Floats) -> dict[int, Indices]:
         """The steps that serve the times, last first, each with their positions in `t`."""

@@ -13,6 +13,7 @@ from probode.kernels.formulas import Blocks
 # At lag zero autograd gives abs and sqrt the wrong derivatives, so each covariance is the average
 # of two, taken this far (relative to the time) to either side.
 NUDGE = 2**-0.5 * 1e-12
+PAIRS = 64  # of times, whose covariances are taken from the diagonal of one matrix
 
 
 def differentiate(kernel: Kernel, s: Tensor, t: Tensor) -> Blocks:
@@ -23,6 +24,10 @@ def differentiate(kernel: Kernel, s: Tensor, t: Tensor) -> Blocks:
         )
     rows, row_of = s.detach().double().unique(return_inverse=True)
     columns, column_of = t.detach().double().unique(return_inverse=True)
+    s, t = torch.broadcast_tensors(s, t)
+    if len(rows) * len(columns) > PAIRS * s.numel():  # a diagonal, which needs little of the whole matrix
+        parts = [differentiate(kernel, *pair) for pair in zip(s.ravel().split(PAIRS), t.ravel().split(PAIRS))]
+        return Blocks(*(torch.cat(blocks).view(s.shape) for blocks in zip(*parts)))
     sides = _either_side(kernel, rows, columns)
     return Blocks(*(block.mean(0)[row_of, column_of].to(s.dtype) for block in sides))
 

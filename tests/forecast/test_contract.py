@@ -219,6 +219,12 @@ def test_other_files_are_refused(content, message):
         forecast.load(io.BytesIO(file.getvalue()))
 
 
+@pytest.mark.parametrize("data", [b"", b"abc" * 20, b"t,y\n0,1\n", b"PK\x03\x04 cut off"])
+def test_a_file_that_torch_cannot_read_is_refused(data):
+    with pytest.raises(ValueError, match="saved probode forecaster"):
+        forecast.load(io.BytesIO(data))
+
+
 def test_a_solution_is_a_series_if_it_is_evenly_spaced():
     solve = functools.partial(probode.solve_ivp, lambda t, y: [y[1], -y[0]], (0, T[199]), [0, 1], rtol=1e-9)
     result = forecast.Autoregression().fit(solve(t_eval=T[:200], atol=1e-9)).predict(60)

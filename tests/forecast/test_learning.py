@@ -101,6 +101,13 @@ def test_a_cycle_is_told_from_a_drift_and_a_trend(series, expected):
     assert novelty(torch.tensor(series(0.0317 * np.arange(1000)))[:, None], 850, 50) == expected
 
 
+def test_the_bars_follow_a_forecast_that_runs_away():
+    y = 1.05 ** np.arange(700)
+    noisy = y[:100] * (1 + 1e-3 * np.random.default_rng(0).normal(size=100))
+    result = Autoregression(lags=1).fit(noisy).predict(600)
+    assert (abs(result.mean - y[100:]) < 3 * result.std)[0, 100:].all()
+
+
 def test_the_neural_odes_bars_cover_a_trend():
     y = np.log1p(np.linspace(0, 9, 450))
     assert diagnostics.score(NeuralODE(epochs=2, rng=0).fit(y[:300]).predict(150), y[300:]).coverage > 0.9

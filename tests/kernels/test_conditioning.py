@@ -77,6 +77,16 @@ def test_posterior_is_dense_conditioning(direction, window, coupled):
     np.testing.assert_allclose(filtered.cov(at[:1], VALUE)[0, 0], cov[:2, :2], atol=1e-9)
 
 
+def test_without_smoothing_draws_are_the_errors_of_the_filter():
+    times, at, sites = np.linspace(0, 2, 8), np.array([1.1, 0.05, 1.9, 0.5]), random_sites(7, coupled=False)
+    history = run(times, sites, smooth=False)
+    joint = joint_cov(history, at).reshape(4, 2, 4, 2)
+    np.testing.assert_allclose(np.einsum("titj->tij", joint), history.cov(at, VALUE)[:, 0], atol=1e-9)
+    # Two errors are correlated as they are given the later one's sites.
+    later = dense(times[:5], sites[:4], at[:2])[1]
+    np.testing.assert_allclose(joint[0, :, 1], later[:2, 4:6], atol=1e-9)
+
+
 def test_cavities_leave_one_site_out():
     times, sites = np.linspace(0, 2, 7), random_sites(6, coupled=True)
     cavities = run(times, sites).cavities()
@@ -85,13 +95,18 @@ def test_cavities_leave_one_site_out():
     np.testing.assert_allclose(cavities.cov[2, 0], cov[:2, :2], atol=1e-9)
 
 
-@pytest.mark.parametrize("window", [1, 2, 5])
-def test_window_draws_match_its_marginals(window):
-    posterior = run(np.linspace(0, 15, 151), random_sites(150, coupled=True), window)
+@pytest.mark.parametrize(("window", "smooth"), [(1, True), (2, True), (5, True), (1, False), (5, False)])
+def test_window_draws_match_its_marginals(window, smooth):
+    posterior = run(np.linspace(0, 15, 151), random_sites(150, coupled=True), window, smooth)
     at = np.array([0.0, 3.33, 6.4, 6.45, 14.9, 15.0])
     blocks = np.einsum("titj->tij", joint_cov(posterior, at).reshape(6, 2, 6, 2))
     for _ in range(2):  # the second pass starts from the first one's checkpoints
         np.testing.assert_allclose(posterior.cov(at, VALUE)[:, 0], blocks, atol=1e-9)
+
+
+@pytest.mark.parametrize("window", [1, 2, 5])
+def test_a_windows_smoothed_mean_is_continuous(window):
+    posterior = run(np.linspace(0, 15, 151), random_sites(150, coupled=True), window)
     nodes = np.linspace(0, 15, 151)[1:-1]
     np.testing.assert_allclose(
         posterior.mean(nodes - 1e-10, VALUE), posterior.mean(nodes + 1e-10, VALUE), atol=1e-6

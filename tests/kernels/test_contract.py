@@ -167,6 +167,14 @@ def test_contract(name):
         assert gradient.sum().item() == pytest.approx((sums[0] - sums[1]) / 2e-5, rel=1e-5, abs=1e-6)
 
 
+def test_a_long_diagonal_of_ones_own_kernel_does_not_form_the_matrix():
+    s = np.linspace(0, 5, 6000).reshape(3, -1)  # the matrices would take gigabytes
+    found = covariance(OWN, np)(s, s[0])
+    for row, column in [(0, 0), (1, 77), (2, 1999)]:
+        expected = covariance(OWN, np)(s[row, column], s[0, column])
+        np.testing.assert_allclose(np.array(found)[:, row, column], expected, atol=1e-9)
+
+
 class Model(gpytorch.models.ExactGP):
     def __init__(self, x, y, kernel):
         exact_data = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=gpytorch.constraints.Positive())
