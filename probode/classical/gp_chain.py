@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from probode.arrays import Floats, Indices
+from probode.calibration.error_equation import RESOLVED_BELOW
 from probode.classical import gp_step
 from probode.classical.exponential import ExponentialStepper
 from probode.classical.runge_kutta_gp import RungeKuttaGP
@@ -17,7 +18,6 @@ from probode.priors import wiener_step
 from probode.stepping.course import Course
 
 _BATCH = 2**13  # sampled values; larger batches leave the cache
-_RESOLVED_BELOW = 1.5  # the |h rate| up to which an explicit rule can estimate the error
 
 
 def _wiener_paths(order: int, x: Floats, shape: tuple[int, ...], rng: np.random.Generator) -> Floats:
@@ -131,5 +131,5 @@ class GPStepper:
         slopes = np.vstack([steps.slopes[:1, 0], steps.slopes[:, self.stepper.plan.scheme.end]])
         slopes = np.where(np.isfinite(slopes), slopes, 0.0)
         curve = Hermite(steps.t, units, np.stack([steps.y, units[:, None] * slopes], axis=1))
-        stiff = self.fastest_rate * abs(h).max() > _RESOLVED_BELOW
+        stiff = self.fastest_rate * abs(h).max() > RESOLVED_BELOW
         return Piece(steps.t, self.stepper.mean(steps), self.process, curve, stiff)

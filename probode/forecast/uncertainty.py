@@ -29,7 +29,7 @@ class Caution(NamedTuple):
 CAUTION = {
     # The members err independently, so their median is better than any of them.
     RETRACING: Caution(backtest=1.0, disagreement=0.45, least_power=0.75),
-    DRIFTING: Caution(backtest=1.0, disagreement=1.0, least_power=0.75),
+    DRIFTING: Caution(backtest=1.0, disagreement=1.2, least_power=0.75),
     # The members share the bias of an extrapolation, and it grows at least like a missed curvature.
     TRENDING: Caution(backtest=2.0, disagreement=2.0, least_power=2.0),
 }
