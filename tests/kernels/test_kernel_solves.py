@@ -270,3 +270,9 @@ def test_adaptive_solve_that_outgrows_memory_stops_early(monkeypatch):
 def test_refusals(method, options, message):
     with pytest.raises(ValueError, match=message):
         solve_ivp(forced_decay, (0, 1), [-1], method, **options)
+
+
+def test_samples_at_too_many_times_are_refused():
+    sol = solve_ivp(forced_decay, (0, 5), [-1.0], GPFilter.textbook(RBF), step=0.01)
+    with pytest.raises(ValueError, match="fewer times"):
+        sol.sample(1, np.linspace(0, 5, 10**6))
