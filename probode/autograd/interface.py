@@ -31,11 +31,12 @@ _OPTIONS = {  # torchdiffeq's name -> that of solve_ivp
 
 def _initial_state(y0: Any, fun: Any, args: tuple[Any, ...]) -> Tensor:
     """A y0 that is not a floating tensor takes the dtype and device of the tensors that come with it."""
+    if isinstance(y0, Tensor) and y0.is_floating_point():
+        return y0
     modules = [item for item in (getattr(fun, "__self__", fun), *args) if isinstance(item, torch.nn.Module)]
     others = [*tensors_in([y0, args]), *(p for module in modules for p in module.parameters())]
-    like = next(
-        (tensor for tensor in others if tensor.is_floating_point()), torch.zeros(0, dtype=torch.float64)
-    )
+    floating = (tensor for tensor in others if tensor.is_floating_point())
+    like = next(floating, torch.zeros(0, dtype=torch.float64))
     if y0.is_complex() if isinstance(y0, Tensor) else isinstance(y0, np.ndarray) and np.iscomplexobj(y0):
         raise TypeError("`y0` must be real with torch; solve for torch.view_as_real(y0)")
     state = as_tensor(y0, "y0", like.dtype, like.device)
