@@ -15,7 +15,7 @@ from probode.polynomials import intervals
 
 MOST_ROUNDING = 1e-6
 CHUNK = 2**15  # kernel values computed together: they stay in the cache
-FEW_VECTORS = 8  # more repay BLAS for its calls, and for repacking its operands
+FEW_VECTORS, FEW_ROWS = 8, 64  # more repay BLAS for its call, which each group needs
 
 
 class History:
@@ -101,7 +101,7 @@ class History:
         first = fill_cross(
             np.ascontiguousarray(of_values), np.ascontiguousarray(of_slopes), self.weights, cross
         )
-        if q * size <= FEW_VECTORS:
+        if q * size <= FEW_VECTORS and n * size - first <= FEW_ROWS:
             substitute(self.factor, cross, first)
         else:
             self.solve(cross[..., first:], first)
@@ -111,9 +111,11 @@ class History:
         """Overwrite each row of `vectors` with L⁻¹ (or L⁻ᵀ) times it, for L from row `first` on."""
         width, count = self.factor.shape[2], vectors.shape[2]
         for buffer, rows in zip(self.factor, vectors):
-            # A stretch of the buffer is contiguous, so LAPACK reads it without a copy.
+            # A stretch of the buffer is contiguous, so LAPACK reads it without a copy. Its routine
+            # for several vectors repacks L, which two vectors do not repay.
             factor = buffer.ravel()[first * (width + 1) :][: count * width].reshape(count, width).T
-            rows.T[:] = dtrtrs(factor, rows.T, trans=not transposed, lda=width)[0]
+            for part in rows if len(rows) <= 2 else [rows.T]:
+                part[:] = dtrtrs(factor, part, trans=not transposed, lda=width)[0]
         return vectors
 
     def mean_square(self) -> Floats:
