@@ -49,13 +49,4 @@ def fields_of(record: Record) -> Any:
 @cache
 def _structure(dtype: Any) -> Any:
     fields = [(name, np.ctypeslib.as_ctypes_type(dtype[name])) for name in dtype.names]
-    return type(
-        "Fields",
-        (ctypes.Structure,),
-        {
-            "_fields_": fields,
-            "__slots__": (),
-            "__getitem__": lambda s, k: getattr(s, k),
-            "__setitem__": lambda s, k, v: setattr(s, k, v),
-        },
-    )
+    return type("Fields", (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from probode.arrays import EPSILON, TINY, Floats, as_finite, as_numbers
-from probode.field.vector_field import Linearizer, VectorField
+from probode.field.jacobians import Linearizer
+from probode.field.vector_field import VectorField
 from probode.layout import Layout
 from probode.stepping.control import ATOL, RTOL
 
@@ -123,6 +124,12 @@ def check_positive(value: Any, name: str) -> float:
     return number
 
 
+def check_count(value: Any, name: str) -> int:
+    if not (number := check_positive(value, name)).is_integer():
+        raise ValueError(f"`{name}` must be a whole number, not {value!r}")
+    return int(number)
+
+
 def check_times(values: Any, name: str, t0: float, t_end: float) -> Floats:
     """Times within the span, strictly ordered in its direction."""
     times = as_numbers(values, name)
@@ -199,7 +206,21 @@ def check_jac(
     return checked
 
 
-def check_mass(mass: Any, field: VectorField, t0: float, y0: Floats, scale: Floats, layout: Layout) -> Any:
+def check_invariants(
+    invariants: Any, args: tuple[Any, ...], t0: float, y0: Floats, layout: Layout, reason: str | None
+) -> VectorField:
+    """`reason` is one not to trace them."""
+    if not callable(invariants):
+        raise TypeError("`invariants` must be one function of (t, y) that returns the conserved quantities")
+    size = np.size(layout.call(invariants, args, t0, y0.copy()))
+    if size > len(y0):
+        raise ValueError(f"`invariants` returns {size} quantities, more than there are components")
+    return VectorField(layout.call, invariants, args, t0, y0, size=size, reason=reason, name="invariants")
+
+
+def check_mass(
+    mass: Any, field: VectorField, t0: float, y0: Floats, tolerance: Floats, layout: Layout
+) -> Any:
     """The mass matrix, once y0 is known to meet the equations that it makes algebraic."""
     if callable(mass):
         raise TypeError("`mass` must be a constant matrix; fold one that varies into `fun`")
@@ -207,6 +228,7 @@ def check_mass(mass: Any, field: VectorField, t0: float, y0: Floats, scale: Floa
     if not np.isfinite(abs(mass).sum()):
         raise ValueError("`mass` must be finite")
     probes = np.sign(np.sin(np.outer([1, 2, 3], np.arange(1, len(y0) + 1) ** 2)))
+    scale = tolerance[ATOL] + tolerance[RTOL] * abs(y0)
     slopes = field.at(np.full(4, t0), y0 + np.vstack([0 * y0, probes]) * scale)
     if len(y0) <= 200:
         vectors, singular, _ = np.linalg.svd(mass.toarray() if hasattr(mass, "toarray") else mass)

@@ -9,7 +9,8 @@ import numpy as np
 
 from probode import inputs
 from probode.classical.scipy_methods import LSODA_OPTIONS, is_scipys, solve_with_scipy
-from probode.field.vector_field import Linearizer, VectorField, call_plainly
+from probode.field.jacobians import Linearizer
+from probode.field.vector_field import VectorField, call_plainly
 from probode.layout import Layout
 from probode.methods import resolve
 from probode.solution import Solution
@@ -214,39 +215,22 @@ def pose(layout: Layout, given: dict[str, Any]) -> inputs.InitialValueProblem:
     t0, t_end = inputs.check_span(given["t_span"])
     tolerance = inputs.check_tolerances(given["rtol"], given["atol"], len(y0), layout)
     first_step, budget = given["first_step"], given["step_budget"]
-    if first_step is not None and (first_step := inputs.check_positive(first_step, "first_step")) > abs(
-        t_end - t0
-    ):
-        raise ValueError("`first_step` exceeds bounds.")
+    if first_step is not None:
+        first_step = inputs.check_positive(first_step, "first_step")
+        if first_step > abs(t_end - t0):
+            raise ValueError("`first_step` exceeds bounds.")
     call = layout.call_field if layout.is_complex or layout.ode_order > 1 else call_plainly
+    call = layout.call_vectorized if given["vectorized"] else call
     reason = "the state is complex" if layout.is_complex else None if given["trace"] else "trace=False"
-    field = VectorField(
-        layout.call_vectorized if given["vectorized"] else call,
-        fun,
-        args,
-        t0,
-        y0,
-        size=len(y0),
-        reason=reason,
-        guards=True,
-    )
+    field = VectorField(call, fun, args, t0, y0, size=len(y0), reason=reason, guards=True)
     field.confine(t0, t_end)
     mass, pattern, invariants = given["mass"], given["jac_sparsity"], given["invariants"]
     if mass is not None:
-        mass = inputs.check_mass(mass, field, t0, y0, tolerance[1] + tolerance[0] * abs(y0), layout)
+        mass = inputs.check_mass(mass, field, t0, y0, tolerance, layout)
     if pattern is not None:
         pattern = inputs.check_matrix(pattern, "jac_sparsity", len(y0), layout, structure_only=True)
     if invariants is not None:
-        if not callable(invariants):
-            raise TypeError(
-                "`invariants` must be one function of (t, y) that returns the conserved quantities"
-            )
-        size = np.size(layout.call(invariants, args, t0, y0.copy()))
-        if size > len(y0):
-            raise ValueError(f"`invariants` returns {size} quantities, more than there are components")
-        invariants = VectorField(
-            layout.call, invariants, args, t0, y0, size=size, reason=reason, name="invariants"
-        )
+        invariants = inputs.check_invariants(invariants, args, t0, y0, layout, reason)
     return inputs.InitialValueProblem(
         field,
         Linearizer(field, inputs.check_jac(given["jac"], args, t0, y0, layout), pattern, mass),

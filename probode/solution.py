@@ -9,7 +9,7 @@ import numpy as np
 
 from probode import tables
 from probode.arrays import Floats, as_finite
-from probode.inputs import check_positive
+from probode.inputs import check_count
 from probode.layout import Layout
 from probode.posterior import Posterior
 
@@ -194,9 +194,7 @@ class Solution:
         posterior, times = self._within(self.t if t is None else t)
         if not posterior.has_std:
             raise ValueError(f"{self.method} has no posterior to sample; use a probabilistic `method`")
-        if check_positive(size, "size") % 1:
-            raise ValueError(f"`size` must be a whole number, not {size!r}")
-        paths = posterior.sample(np.atleast_1d(times), int(size), np.random.default_rng(rng))
+        paths = posterior.sample(np.atleast_1d(times), check_count(size, "size"), np.random.default_rng(rng))
         paths = self._layout.to_user(paths[..., : paths.shape[2] // self._layout.ode_order]).transpose(
             1, 2, 0
         )

@@ -132,7 +132,7 @@ class Calibrator:
             path[first, BUMP] = bump if first else 0.0
             y = nodes.states[-1, : len(rest)] - rest
             scale = problem.scale(abs(y) + abs(nodes.states[-1, len(rest) : 2 * len(rest)]))
-            values, gradient = invariants.linearise(nodes.t[-1], y, scale)
+            values, gradient = invariants.linearize(nodes.t[-1], y, scale)
             if np.isfinite(gradient).all():
                 change = scale * np.linalg.lstsq(gradient * scale, values - self._levels, rcond=1e-8)[0]
                 rest += change

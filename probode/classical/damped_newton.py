@@ -10,7 +10,6 @@ from probode.classical.newton import (
     Newton,
     find_residuals,
     guess,
-    linearise,
     place_stages,
     rescale,
     stage_norm,
@@ -44,7 +43,7 @@ def _factorise_coupled(
     count, stride = scheme.block_ends[first] - first, uint64(matrix.stride)
     fill(matrix.entries, 0.0)
     for k in range(count):
-        linearise(field, newton, stage_time(step, scheme.c[first + k]), newton.points[k])
+        linearize(field, newton, stage_time(step, scheme.c[first + k]), newton.points[k])
         for j in range(count):
             weight = (step.t_new - step.t) * scheme.A[first + k, first + j]
             for e in range(len(jacobian.entries)):

@@ -103,7 +103,7 @@ def solve_block(
     error_scale(control.tolerance, step.y, step.y, newton.work[TOLERANCE])
     while True:
         if state.slow and state.linearised != clock.steps:
-            linearise(field, newton, step.t, step.y)
+            linearize(field, newton, step.t, step.y)
             state.linearised, state.slow = clock.steps, False
         if not abs(state.factored / h - 1) < 1e-6:
             _factorise(field, newton, h)
@@ -121,7 +121,7 @@ def solve_block(
 
 
 @compiled
-def linearise(field: Field, newton: Newton, t: float, y: Floats) -> None:
+def linearize(field: Field, newton: Newton, t: float, y: Floats) -> None:
     evaluate(field, t, y, newton.work[VALUE], True)
     evaluate_jacobian(field, newton.jacobian, t, y, newton.work[VALUE], newton.work[TOLERANCE])
     newton.state[0].factored = 0.0

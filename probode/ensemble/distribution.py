@@ -139,28 +139,25 @@ class Propagation(Distribution):
     def y(self) -> Any:
         return self.mean
 
-    def plot(self, *args: Any, **options: Any) -> Any:
+    def plot(self, ax: Any = None, components: Any = None, names: Sequence[str] | None = None) -> Any:
         """Draw a fan chart: each component's median, and its central 50%, 80% and 95% intervals.
-
-        The call is ``plot(components, names=..., ax=...)``, as for a `Solution`. The axes may also come
-        first: ``plot(ax, components, names)``.
 
         Parameters
         ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; by default a new figure.
         components : int, slice or sequence of int, optional
             Which to draw. By default all, or of more than eight, eight that are evenly spread.
         names : sequence of str, optional
             A label for each component that is drawn.
-        ax : matplotlib.axes.Axes, optional
-            Where to draw; by default a new figure.
 
         Returns
         -------
         matplotlib.axes.Axes
         """
-        from probode.ensemble.fan import fan_chart, name_arguments
+        from probode.ensemble.fan import fan_chart
 
-        return fan_chart(self, **name_arguments(args, options), **options)
+        return fan_chart(self, components, names, ax)
 
     def to_pandas(self, *, names: Sequence[Any] | None = None) -> Any:
         """A `pandas.DataFrame` with a row for each time.

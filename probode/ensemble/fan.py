@@ -25,12 +25,3 @@ def fan_chart(
     ax.set(xlabel="t", ylabel="y")
     ax.legend(title="median; 50, 80, 95%", fontsize="small", title_fontsize="small")
     return ax
-
-
-def name_arguments(args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
-    """The positional arguments of `Propagation.plot`, which may or may not begin with the axes."""
-    axes_first = args and (isinstance(args[0], Axes) or (args[0] is None and "ax" not in options))
-    order = ("ax", "components", "names") if axes_first else ("components",)
-    if len(args) > len(order):
-        raise TypeError("write plot(components, names=..., ax=...)")
-    return dict(zip(order, args))

@@ -9,10 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from probode import inputs
 from probode.ensemble.job import Batch, Job
 from probode.ensemble.members import Members
 from probode.ensemble.statistics import power_of_two
+from probode.inputs import check_count
 
 _CHUNK_BYTES = {"cpu": 2**23, "cuda": 2**29}
 _CHUNK_COMPONENTS = 256  # of all members together, which outweigh the set-up of a compiled loop
@@ -67,12 +67,6 @@ class Placement:
             share = count if threads == 1 else count / (_CHUNKS_PER_THREAD * threads)
             wanted = min(max(2 * math.sqrt(count), _CHUNK_COMPONENTS / d), share)
         return max(1, min(int(wanted), _CHUNK_BYTES[self.device] // job.path_bytes(members)))
-
-
-def check_count(value: Any, name: str) -> int:
-    if not (number := inputs.check_positive(value, name)).is_integer():
-        raise ValueError(f"`{name}` must be a whole number, not {value!r}")
-    return int(number)
 
 
 def _cores() -> int:

@@ -11,11 +11,12 @@ from probode import inputs
 from probode.ensemble.distribution import Propagation
 from probode.ensemble.expansions import linearization, sigma_points
 from probode.ensemble.job import check_job
-from probode.ensemble.placement import Placement, check_count
+from probode.ensemble.placement import Placement
 from probode.ensemble.progress import Progress
 from probode.ensemble.sampling import sample
 from probode.ensemble.study import Study
 from probode.ensemble.uncertain_inputs import UncertainInputs
+from probode.inputs import check_count
 
 
 def propagate(

@@ -8,8 +8,9 @@ import numpy as np
 from probode.arrays import Floats
 from probode.classical.scipy_methods import is_scipys
 from probode.ensemble.members import Members, Shared
+from probode.field.jacobians import Linearizer
 from probode.field.parameters import ParametricField
-from probode.field.vector_field import Linearizer, call_plainly
+from probode.field.vector_field import call_plainly
 from probode.filter.options import GPFilter
 from probode.inputs import LEAST_RTOL, InitialValueProblem
 from probode.ivp import pose

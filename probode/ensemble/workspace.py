@@ -20,7 +20,7 @@ from probode.filter.stepper import FilterStepper
 from probode.inputs import InitialValueProblem
 from probode.stepping import control
 from probode.stepping.course import Course
-from probode.stepping.driver import PACE_STEPS
+from probode.stepping.endings import PACE_STEPS
 
 _PREPARED_UP_TO = 100  # components; a larger Jacobian is prepared only by a member that needs it
 _OUTPUTS_AT_A_TIME = 16

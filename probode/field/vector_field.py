@@ -1,14 +1,12 @@
 """A user's function, ready for the compiled loops: traced where that is possible, called otherwise."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from probode.arrays import EPSILON, Floats, Indices, as_numbers, fields_of, record
-from probode.field import sparsity
-from probode.field.evaluation import FIELD_STATE, Field, Jacobian, evaluate_points
+from probode.arrays import EPSILON, Floats, as_numbers, fields_of, record
+from probode.field.evaluation import FIELD_STATE, Field, evaluate_points
 from probode.field.recorder import Untraceable
 from probode.field.tape import LEFT, RIGHT, STATE_SLOT, TIME_SLOT
 from probode.field.tracing import Convention, trace
@@ -62,7 +60,7 @@ class VectorField:
         evaluate_points(self.compiled, times, np.ascontiguousarray(states), out)
         return out
 
-    def linearise(self, t: float, y: Floats, scale: Floats) -> tuple[Floats, Floats]:
+    def linearize(self, t: float, y: Floats, scale: Floats) -> tuple[Floats, Floats]:
         """The value and the Jacobian (size, d), by central differences. `scale` is the tolerance on y."""
         steps = 1e-5 * abs(y) + 1e-2 * scale
         values = self.at(np.full(2 * len(y) + 1, t), y + np.vstack([0 * y, np.diag(steps), -np.diag(steps)]))
@@ -156,56 +154,3 @@ def spectral_radius(field: VectorField, t: float, y: Floats, scale: Floats) -> f
                 return 0.0
             v /= growths[-1]
     return math.sqrt(growths[-1]) * math.sqrt(growths[-2])
-
-
-class Linearizer:
-    """Prepares the Jacobian of `field`, when a method first asks for it.
-
-    `jac(t, y)` is used on the called route only, since a trace has exact derivatives.
-    """
-
-    def __init__(
-        self, field: VectorField, jac: Callable[[float, Floats], Any] | None, jac_sparsity: Any, mass: Any
-    ) -> None:
-        self.field, self.jac, self.jac_sparsity, self.mass = field, jac, jac_sparsity, mass
-        self.pattern: sparsity.Pattern | None = None
-
-    def prepare(self, t: float, y: Floats) -> tuple[sparsity.Pattern, Jacobian]:
-        if self.pattern is None:
-            if len(y) <= sparsity.DENSE_SIZE:
-                self.pattern = sparsity.full_pattern(len(y))
-            else:
-                masses = () if self.mass is None else (sparsity.nonzero_entries(self.mass),)
-                self.pattern = sparsity.banded_pattern(len(y), self._dependence(t, y), *masses)
-            self._jacobian = self.pattern.jacobian(self.mass)
-            if self.jac is not None and self.field.reason is not None:
-                self._call_jac_from_the_loop(self.jac, self.pattern)
-        return self.pattern, self._jacobian
-
-    def _dependence(self, t: float, y: Floats) -> Indices:
-        if self.field.reason is None:
-            return sparsity.traced_dependence(self.field.compiled)
-        if self.jac_sparsity is not None:
-            return sparsity.nonzero_entries(self.jac_sparsity)
-        # Away from y, since zeros and equal entries there hide terms. The signs are kept.
-        size = abs(y) + 1e-3 * (abs(y).max() or 1.0) * (y == 0)
-        point = y + 1e-3 * np.copysign(size, y) * np.sin(np.arange(1.0, len(y) + 1) ** 2) ** 2
-        if self.jac is not None:
-            return sparsity.nonzero_entries(self.jac(t, point))
-        f, columns, count = self.field(t, point), [], 0
-        for j in range(len(y)):
-            moved = point.copy()
-            moved[j] += 1e-3 * math.copysign(size[j], y[j])
-            columns.append(len(y) * np.flatnonzero(self.field(t, moved) != f) + j)
-            sparsity.check_entries(count := count + len(columns[-1]))
-        return np.concatenate(columns)
-
-    def _call_jac_from_the_loop(self, jac: Callable[[float, Floats], Any], pattern: sparsity.Pattern) -> None:
-        slots, entries, n = self.field.compiled.values[0], self._jacobian.entries, self.field.inputs
-
-        def callback() -> None:
-            entries[:] = pattern.entries_of(
-                jac(slots.item(TIME_SLOT), slots[STATE_SLOT : STATE_SLOT + n].copy())
-            )
-
-        self._callback, self.field.state.jacobian_callback = callback, id(callback)

@@ -14,7 +14,7 @@ from probode.arrays import Floats, Indices
 from probode.compilation import entry_point
 from probode.curve import hermite_weights
 from probode.filter.covariance import condition_factor, layout, predict_factor
-from probode.filter.drift import place
+from probode.filter.drift import place, triangular
 from probode.filter.options import GPFilter
 from probode.filter.plan import Plan
 from probode.filter.smoother import backward_map
@@ -95,7 +95,7 @@ class MarkovProcess:
         for n in range(len(maps) - 1, -1, -1):
             earlier = np.concatenate([maps[n, ..., :states] @ whitened, maps[n, ..., states:]], axis=-1)
             joint[n, :, :states], joint[n, :, states:, :states] = lower[n] @ earlier, lower[n + 1] @ whitened
-            whitened = np.swapaxes(np.linalg.qr(earlier.mT, mode="r"), -1, -2)
+            whitened = triangular(earlier)
         return joint
 
     def _place(self, times: Floats) -> tuple[Indices, Floats, Floats]:

@@ -35,7 +35,7 @@ def extra_observations(
             std = abs(h) ** r / r * np.sqrt(variance)
             observation[:, : d // len(observation), -1] = std.reshape(len(observation), -1)
         if invariants is not None:
-            values, gradient = invariants.linearise(t, point, model.work[SCALE])
+            values, gradient = invariants.linearize(t, point, model.work[SCALE])
             model.residual[d:] = values - levels + gradient @ (model.work[PREDICTED] - point)
             observation[0, d:, -1] = 4 * EPSILON * (abs(values) + abs(gradient) @ abs(point))
             gradient[:, d:] /= h

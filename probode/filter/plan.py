@@ -86,7 +86,7 @@ def is_ringing(problem: InitialValueProblem, t: float, y: Floats) -> bool:
     """Whether a small system's fast modes oscillate so much that only an A-stable step damps them."""
     if len(y) > A_STABLE_UP_TO * problem.ode_order:
         return False
-    _, jacobian = problem.field.linearise(t, y, problem.scale(y))
+    _, jacobian = problem.field.linearize(t, y, problem.scale(y))
     rates = np.linalg.eigvals(np.nan_to_num(jacobian, posinf=0, neginf=0))
     return bool((abs(rates.imag) > np.maximum(1.5 * abs(rates.real), 0.01 * abs(rates).max())).any())
 

@@ -23,7 +23,7 @@ from probode.kernels.translate import ANALYTIC, ROUGH, WITHOUT_CONSTANTS, contai
 from probode.posterior import Piece
 from probode.stepping import control
 from probode.stepping.course import Course
-from probode.stepping.driver import Ended
+from probode.stepping.endings import Ended
 from probode.stepping.from_python import judge_step, propose_step, watch_events
 
 # Noise on the slopes, as a share of their prior variance: without it a smooth kernel's covariance

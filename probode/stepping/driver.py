@@ -6,20 +6,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from probode.arrays import TINY, Floats
+from probode.arrays import Floats
 from probode.calibration.bars import ERRORS
 from probode.calibration.calibrator import Calibrator
 from probode.curve import Hermite
-from probode.inputs import InitialValueProblem, check_state
+from probode.inputs import InitialValueProblem
 from probode.posterior import Piece
 from probode.stepping import control
 from probode.stepping.course import Course
+from probode.stepping.endings import FINISHED, PACE_STEPS, TERMINATED, Ended, Overlooked, check_pace, explain
 from probode.stepping.events import Events, Occurrence, resolution
 from probode.stepping.output import Output
+from probode.stepping.resets import apply_reset, error_after_reset
 
-FINISHED = 0, "The solver successfully reached the end of the integration interval."
-TERMINATED = 1, "A termination event occurred."
-PACE_STEPS = 100_000  # steps over which the pace of a solve is judged
 _CHECKPOINTS = 32
 _HORIZON = 1e150  # where an infinite span ends, before the steps overflow
 LONG_STEP = 1e-3  # as a share of the span
@@ -44,14 +43,6 @@ class Stepper(Protocol):
         """
 
 
-class Ended(Exception):
-    """Carries the status and message with which a solve ends."""
-
-
-class Overlooked(Exception):
-    """A long step has passed over something, such as a pulse. Carries a `max_step` that should not."""
-
-
 class Driver:
     def __init__(
         self,
@@ -68,7 +59,7 @@ class Driver:
         self.stepper, self.output, self.events, self.observers = stepper, output, events, observers
         self.y = problem.y0
         self.checkpoints: list[tuple[float, Floats]] = []  # where a trace is compared with the function
-        self._calibrator: Calibrator | None = None
+        self.calibrator = Calibrator(problem, course.keeps_pieces) if course.calibrated else None
         self._pace = 0, problem.t0
         self._last_jump, self._quick_jumps = problem.t0, 0
 
@@ -82,9 +73,7 @@ class Driver:
             for stop, reset in [*problem.stops, (problem.t_end, None)]:
                 if math.isinf(stop) and len(self.y):
                     self._run_leg(math.copysign(_HORIZON, stop), declared)
-                    raise Ended(
-                        -1, f"No terminal event occurred up to t = {self.clock['t']:g}. Check `events`."
-                    )
+                    raise Ended(-1, f"No terminal event occurred up to t = {self.clock.t:g}. Check `events`.")
                 if stop != self.clock.t and len(self.y):
                     self._run_leg(stop, declared)
                 declared = True
@@ -116,15 +105,24 @@ class Driver:
 
     def _take(self, piece: Piece) -> bool:
         """Calibrate and record `piece`; say whether an event has reset the state."""
-        if piece.curve is not None and self.course.calibrated:
-            self._calibrator = self._calibrator or Calibrator(self.problem, self.course.keeps_pieces)
-            piece.bars = self._calibrator(piece)
-            if (h := self._calibrator.overlooked) and piece.mean is piece.curve:
+        if self.calibrator and piece.curve is not None:
+            piece.bars = self.calibrator(piece)
+            if (h := self.calibrator.overlooked) and piece.mean is piece.curve:
                 self._consider_repeating(h)
         occurrence = self.events.scan(piece) if self.events else None
         if occurrence:
             before = self.problem.direction * piece.t < self.problem.direction * occurrence.t
             piece.t = np.append(piece.t[before], occurrence.t)
+        self._note_states(piece)
+        self.output.add(piece, self.stepper.name)
+        for observer in self.observers:
+            observer(piece)
+        if occurrence:
+            self._handle(piece, occurrence)
+        return occurrence is not None
+
+    def _note_states(self, piece: Piece) -> None:
+        """Keep the last state, and some from which to check the trace."""
         middle = len(piece.t) // 2
         if isinstance(piece.mean, Hermite) and piece.mean.t is piece.t:
             halfway, self.y = piece.mean.states[middle, 0].copy(), piece.mean.states[-1, 0].copy()
@@ -137,12 +135,6 @@ class Driver:
                 self.checkpoints += zip(times.tolist(), piece.mean(times, 0))
             self.checkpoints.append((piece.t.item(middle), halfway))
             del self.checkpoints[_CHECKPOINTS // 2 : -_CHECKPOINTS // 2]
-        self.output.add(piece, self.stepper.name)
-        for observer in self.observers:
-            observer(piece)
-        if occurrence:
-            self._handle(piece, occurrence)
-        return occurrence is not None
 
     def _consider_repeating(self, h: float) -> None:
         """Across a short step, such as one over a jump, the error may leap for good reasons."""
@@ -161,37 +153,20 @@ class Driver:
                 -1,
                 f"Events accumulate at t = {t:.12g}, and each resets the state. Try `terminal`.",
             )
-        if self._calibrator and piece.bars is not None:
-            self._calibrator.restart(self.y, piece.bars(piece.t[-1:])[ERRORS, 0])
+        if self.calibrator and piece.bars is not None:
+            self.calibrator.restart(self.y, piece.bars(piece.t[-1:])[ERRORS, 0])
         self.clock.t, self.clock.status = t, control.RUNNING
         self._reset(events.resets[occurrence.event], t, occurrence.delay, occurrence.event)
 
     def _reset(self, reset: Any, t: float, delay: float, event: int | None = None) -> None:
-        """Set the state anew. The true solution, estimated as y - e, takes the same reset `delay` later."""
-        problem, layout, before = self.problem, self.problem.layout, self.y
-
-        def apply(t: float, y: Floats) -> Floats:
-            if (state := layout.call(reset, problem.args, t, y.copy())) is None:
-                raise TypeError("`reset` returned None; it must return the state to go on from")
-            state = check_state(np.ravel(state), "reset(t, y)")
-            if (state := layout.to_solver(state)).shape != y.shape or state.dtype != float:
-                raise ValueError("`reset` must return a state of the shape and kind of `y0`")
-            return state
-
-        self.y = apply(t, before)
-        if self.course.calibrated:
-            calibrator = self._calibrator = self._calibrator or Calibrator(problem, self.course.keeps_pieces)
-            true = before - calibrator.error
-            if reset in self._opaque_resets:  # a second call would repeat its side effects
-                change = problem.field(t, before) - problem.field(t, self.y) if problem.mass is None else 0
-                true = self.y - calibrator.error + delay * change
-            elif delay and problem.mass is None:
-                true = apply(t + delay, true + delay * problem.field(t, before)) - delay * problem.field(
-                    t, self.y
-                )
-            else:
-                true = apply(t, true) if calibrator.error.any() else self.y
-            calibrator.restart(self.y, self.y - true)
+        """Set the state anew. The true solution takes the same reset `delay` later."""
+        before, self.y = self.y, apply_reset(self.problem, reset, t, self.y)
+        if self.calibrator:
+            repeatable = None if reset in self._opaque_resets else reset
+            error = error_after_reset(
+                self.problem, repeatable, t, delay, before, self.y, self.calibrator.error
+            )
+            self.calibrator.restart(self.y, error)
         self.output.restart()
         if self.events:
             self.events.restart(t, self.y, event)
@@ -199,7 +174,7 @@ class Driver:
     def _react(self, status: int) -> None:
         clock = self.clock
         if status >= control.TOO_SMALL:
-            raise Ended(-1, self._explain(status))
+            raise Ended(-1, explain(status, self.course, self.y))
         if status == control.JUMP:
             if self._jumped_in_time():
                 self._end_lag()
@@ -207,25 +182,9 @@ class Driver:
             self._last_jump, self._quick_jumps = clock.t, (self._quick_jumps + 1) * quick
             if self._quick_jumps >= CHATTER:
                 clock.calm_until = 2 * clock.steps + 1000
-        steps, (earlier_steps, earlier_t) = clock.steps, self._pace
-        if (
-            steps >= earlier_steps + PACE_STEPS
-            and self.problem.step_budget is None
-            and not self.problem.fixed
-        ):
-            self._pace = steps, clock.t
-            needed = (
-                (steps - earlier_steps)
-                * abs(self.problem.t_end - clock.t)
-                / (abs(clock.t - earlier_t) + TINY)
-            )
-            if math.inf > needed > 2 * self.course.budget:
-                raise Ended(
-                    -1,
-                    f"The solve has stalled at t = {clock['t']:.12g}: it would need {needed:.1e} more "
-                    "steps. `fun` may switch back and forth there, or be too stiff for the method. "
-                    "Loosen the tolerances, or set `step_budget` to go on.",
-                )
+        if clock.steps >= self._pace[0] + PACE_STEPS:
+            check_pace(self.course, *self._pace)
+            self._pace = clock.steps, clock.t
 
     def _jumped_in_time(self) -> bool:
         field, clock = self.problem.field, self.clock
@@ -235,33 +194,9 @@ class Driver:
 
     def _end_lag(self) -> None:
         """The true solution meets a jump in t when the mean does, however far it lags."""
-        if self._calibrator:
-            self._calibrator.end_lag()
+        if self.calibrator:
+            self.calibrator.end_lag()
 
     def _check_budget(self) -> None:
         if self.clock.steps >= self.course.budget:
-            raise Ended(-1, self._explain(control.OUT_OF_STEPS))
-
-    def _explain(self, status: int) -> str:
-        where, largest = f"at t = {self.clock['t']:.12g}", abs(self.y).max()
-        if status == control.OUT_OF_STEPS:
-            return (
-                f"The budget of {self.course.budget} steps ran out {where}. Raise `step_budget` or loosen "
-                "the tolerances; for a stiff problem use method='auto', and for a long one `t_eval`."
-            )
-        smaller = "Try a smaller `step`, or none. " if self.problem.fixed else ""
-        if status == control.NOT_FINITE:
-            return (
-                f"`fun` or the solution is NaN or infinite {where}, where max |y| = {largest:.3g}. "
-                f"{smaller}Check whether the solution blows up or leaves the domain of `fun`."
-            )
-        if status == control.NOT_CONVERGED:
-            return (
-                f"Newton's iteration does not converge {where}, where max |y| = {largest:.3g}. "
-                f"{smaller}Check whether the solution blows up, and any `jac` and `jac_sparsity`."
-            )
-        return (
-            f"Required step size is less than spacing between numbers {where}. The solution may blow up "
-            f"there: max |y| = {largest:.3g}. If it should not, check `fun`, declare a jump in `tstops`, "
-            "or shift the times towards zero."
-        )
+            raise Ended(-1, explain(control.OUT_OF_STEPS, self.course, self.y))

@@ -8,8 +8,6 @@ import numpy as np
 
 from probode.arrays import EPSILON, TINY, Floats, Indices
 from probode.calibration.bars import ERRORS, SPREADS
-from probode.field.recorder import Untraceable
-from probode.field.tracing import trace
 from probode.field.vector_field import VectorField
 from probode.inputs import InitialValueProblem
 from probode.posterior import Piece
@@ -147,17 +145,6 @@ class Events:
         with np.errstate(all="ignore"):  # where the function only touches zero, the step bounds the doubt
             delays = changes[:-1] / reach / (changes[-1] / dt)
         return np.where(np.isnan(delays), 0.0, delays).clip(-step, step)
-
-
-def opaque_resets(problem: InitialValueProblem, events: Events | None) -> dict[Any, str]:
-    """The resets that cannot be traced, and so may have side effects, each with the reason."""
-    reasons = {}
-    for reset in {reset for _, reset in problem.stops}.union(events.resets if events else ()) - {None}:
-        try:
-            trace(problem.layout.call, reset, problem.args, len(problem.y0))
-        except Untraceable as refusal:
-            reasons[reset] = str(refusal)
-    return reasons
 
 
 def resolution(t: float, step: float) -> float:

@@ -213,17 +213,13 @@ def test_tables_and_pickles():
     assert_array_equal(copy.t_events[0].quantile(0.3), result.t_events[0].quantile(0.3))
 
 
-def test_the_fan_chart_takes_its_axes_first_or_by_name():
+def test_the_fan_chart_chooses_components():
     result, ax = propagate(decay, (0, 2), [stats.norm(), *range(11)], t_eval=T, samples=32), plt.subplots()[1]
-    assert (
-        result.plot(1, names="a", ax=ax) is result.plot(ax, 2, ["b"]) is result.plot(ax, components=3) is ax
-    )
-    assert [line.get_label() for line in ax.lines] == ["a", "b", "y[3]"]
-    assert len(result.plot(None, [0, 1]).lines) == 2 and len(result.plot(None, ax=ax).lines) == 3 + 8
+    assert result.plot(components=1, names="a", ax=ax) is result.plot(ax, 3) is ax
+    assert [line.get_label() for line in ax.lines] == ["a", "y[3]"]
+    assert len(result.plot().lines) == 8
     with pytest.raises(ValueError, match="`components`"):
-        result.plot(12)
-    with pytest.raises(TypeError, match="names="):
-        result.plot(0, "a")
+        result.plot(components=12)
     plt.close("all")
 
 
