@@ -26,7 +26,7 @@ uint64: Any = numba.uint64
 
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _REORDERING = {"contract", "reassoc", "nsz"}  # sums may vectorise; NaN keeps its meaning
-_IMPORT = re.compile(r"^from (probode[\w.]*) import", re.MULTILINE)
+_IMPORT = re.compile(r"^from (probode[\w.]*) import (\w*)", re.MULTILINE)
 
 
 class _LinkOnly(JITCodeLibrary):
@@ -108,13 +108,21 @@ def span(start: int, stop: int) -> range:
     return range(uint64(start), uint64(stop))
 
 
-@cache
 def _digest(module: str) -> str:
     """A hash of the source of `module` and of all the probode modules that it imports."""
-    path = Path(sys.modules[module].__file__ or "")
-    source = path.read_text(encoding="utf-8")
-    imported = (name for name in _IMPORT.findall(source) if name != "probode")
-    return hashlib.sha256((source + "".join(map(_digest, imported))).encode()).hexdigest()[:10]
+    modules = [module]
+    for name in modules:
+        modules += (imported for imported in _read(name)[1] if imported not in modules)
+    return hashlib.sha256(b"".join(_read(name)[0] for name in modules)).hexdigest()[:10]
+
+
+@cache
+def _read(module: str) -> tuple[bytes, list[str]]:
+    """A hash of one module's source, and the modules that it imports. Packages hold no compiled code."""
+    source = Path(sys.modules[module].__file__ or "").read_text(encoding="utf-8")
+    names = (name for origin, first in _IMPORT.findall(source) for name in (origin, f"{origin}.{first}"))
+    imported = [name for name in names if name in sys.modules and not hasattr(sys.modules[name], "__path__")]
+    return hashlib.sha256(source.encode()).digest(), imported
 
 
 class _Announcer(event.Listener):

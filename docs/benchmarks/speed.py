@@ -1,4 +1,4 @@
-"""Regenerate the benchmark page: `python docs/benchmarks/speed.py [solves] [operations] [limits]`."""
+"""Regenerate the benchmark page: `python docs/benchmarks/speed.py [the names of some parts]`."""
 
 import csv
 import platform
@@ -10,7 +10,8 @@ from statistics import geometric_mean
 
 import matplotlib.pyplot as plt
 import numpy as np
-from operations import limits, operations
+from limits import limits
+from operations import operations
 from peers import at_error, error, least_seconds, with_diffrax, with_probdiffeq, with_probode, with_scipy
 from report import RESULTS, milliseconds, write_table
 
@@ -100,7 +101,8 @@ def machine():
 
 
 if __name__ == "__main__":
-    parts = {"solves": solves, "operations": operations, "limits": limits}
+    topics = ("operations", "operations_methods", "operations_learning", "operations_ensembles")
+    parts = {"solves": solves, "limits": limits} | {topic: partial(operations, topic) for topic in topics}
     machine()
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -114,7 +114,7 @@ def _has_escaped(tolerance: Floats, memory: Floats, e: Floats) -> bool:
 
 @compiled
 def _saturate(t: Floats, tolerance: Floats, memory: Floats, path: Floats) -> None:
-    """A linearised error grows without bound, but the real one stays within the solution's range."""
+    """A linearized error grows without bound, but the real one stays within the solution's range."""
     for n in range(len(path)):
         rate = 2 / abs(t[min(n + 1, len(t) - 1)] - t[max(n - 1, 0)])
         for i in range(path.shape[2]):

@@ -64,7 +64,7 @@ _TO_COMPLEX = np.linalg.inv(_VECTORS)[_COMPLEX] * _COMPLEX_SHIFT
 _FROM_REAL, _FROM_COMPLEX = _VECTORS[:, _REAL].real.copy(), 2 * _VECTORS[:, _COMPLEX]
 _CUBIC = hermite_weights(2, 0, _RADAU[1:2])[0]
 _BUMP_HEIGHT = float(16 * (_RADAU[1] * (1 - _RADAU[1])) ** 2)
-_LINEAR_FROM = 1e-4  # larger relative errors are propagated by the linearised flow
+_LINEAR_FROM = 1e-4  # larger relative errors are propagated by the linearized flow
 
 
 @cache

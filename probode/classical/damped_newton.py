@@ -10,6 +10,7 @@ from probode.classical.newton import (
     Newton,
     find_residuals,
     guess,
+    linearize,
     place_stages,
     rescale,
     stage_norm,

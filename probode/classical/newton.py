@@ -31,7 +31,7 @@ NEWTON_STATE = np.dtype(
         ("factored", float),  # the step for which the systems are factorised; 0 if for none
         ("lost_steps", float),  # by keeping that step where a longer one would do
         ("accuracy", float),  # to which adaptive steps are solved, as a share of the tolerance
-        ("linearised", np.int64),  # the step at whose start J was taken
+        ("linearized", np.int64),  # the step at whose start J was taken
         ("own_stages", np.int64),  # the tableau's own stages end here
         ("last_resort", np.int64),  # a Python function that solves `block` and sets `outcome`
         ("block", np.int64),
@@ -102,12 +102,12 @@ def solve_block(
     state, clock, h = newton.state[0], control.clock[0], step.t_new - step.t
     error_scale(control.tolerance, step.y, step.y, newton.work[TOLERANCE])
     while True:
-        if state.slow and state.linearised != clock.steps:
+        if state.slow and state.linearized != clock.steps:
             linearize(field, newton, step.t, step.y)
-            state.linearised, state.slow = clock.steps, False
+            state.linearized, state.slow = clock.steps, False
         if not abs(state.factored / h - 1) < 1e-6:
             _factorise(field, newton, h)
-        fresh = state.linearised == clock.steps
+        fresh = state.linearized == clock.steps
         guess(scheme, newton, step, previous, first, 0.0 if clock.fixed else clock.last_h)
         outcome = _iterate(field, scheme, newton, step, first, clock.fixed, fresh)
         if outcome == 0 or fresh:
@@ -115,7 +115,7 @@ def solve_block(
         state.slow = True
     if outcome == 0 or not clock.fixed:
         return outcome
-    state.linearised, state.slow, state.block = -1, True, first
+    state.linearized, state.slow, state.block = -1, True, first
     call_python(state.last_resort)  # through Python, so that only those who need it compile it
     return state.outcome
 

@@ -63,7 +63,7 @@ def prepare_newton(
     state = record(
         NEWTON_STATE,
         accuracy=min(0.01, 0.3 * math.sqrt(problem.accuracy)),  # the true error is well below its estimate
-        linearised=-1,
+        linearized=-1,
         own_stages=own_stages,
         slow=True,
         has_mass=problem.mass is not None,

@@ -95,7 +95,7 @@ class TableauStepper:
             problem.field.confine(-np.inf, np.inf)
         if self.newton is not None:
             state = fields_of(self.newton.state)
-            state.linearised, state.slow = -1, True
+            state.linearized, state.slow = -1, True
         elif plan.splitting is not None:
             self.newton = prepare_newton(problem, plan.splitting, plan.own_stages, plan.widest, t, y)
             self._last_resort = LastResort(problem, plan.scheme, self.window, self.newton)

@@ -143,7 +143,7 @@ class VectorField:
 
 
 def spectral_radius(field: VectorField, t: float, y: Floats, scale: Floats) -> float:
-    """The largest rate of the linearised flow at (t, y), roughly, by power iteration."""
+    """The largest rate of the linearized flow at (t, y), roughly, by power iteration."""
     f, v, growths = field(t, y), np.cos(np.arange(len(y)) ** 2.0), []
     step = 1e-2 * scale + math.sqrt(field.precision) * abs(y)
     for _ in range(6):

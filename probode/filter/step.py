@@ -185,7 +185,7 @@ def update(
 
 @inlined
 def linearize(jacobian: Jacobian, model: Model, mean: Floats, observation: Floats) -> None:
-    """The residual at the predicted mean, and H, with f linearised at POINT."""
+    """The residual at the predicted mean, and H, with f linearized at POINT."""
     s, work, z = model.settings[0], model.work, model.residual
     r, blocks, b = s.ode_order, len(observation), (observation.shape[2] - 1) // (s.ode_order + 1)
     d = work.shape[1] // r

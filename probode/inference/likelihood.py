@@ -36,7 +36,7 @@ class Likelihood:
     observe : list of int, matrix (m, d) or callable, optional
         What the rows hold: these components, the matrix times y, or ``observe(t, y, *params, *args)``.
     likelihood : {"fenrir", "dalton", "forecast"}
-        Linearise the ODE along its own solution, or along one that also follows the data; or score each
+        Linearize the ODE along its own solution, or along one that also follows the data; or score each
         datum given the past alone, which suits chaos. They differ only at a large `diffusion`.
     diffusion : float or array_like, shape (d,), optional
         The variance σ² of the integrated Wiener prior. A larger one trusts the ODE less, which

@@ -15,8 +15,8 @@ from probode.field.evaluation import account
 from probode.inference.expansion import Expansion, expand
 from probode.linalg import fill
 
-# What a sweep observes: the ODE alone; the ODE and the data, each linearised at the sweep's own mean;
-# or both as they were linearised before, for the deviation from the smoothed mean.
+# What a sweep observes: the ODE alone; the ODE and the data, each linearized at the sweep's own mean;
+# or both as they were linearized before, for the deviation from the smoothed mean.
 ODE_ONLY, JOINT, DEVIATION = range(3)
 NODE = -1
 
@@ -60,7 +60,7 @@ class Data(NamedTuple):
 def sweep(
     mode: int, ode: Expansion, observe: Expansion, plan: Schedule, data: Data, belief: Belief, rows: Rows
 ) -> None:
-    """Filter from the initial `belief`. ODE_ONLY also smooths, and linearises the data there."""
+    """Filter from the initial `belief`. ODE_ONLY also smooths, and linearizes the data there."""
     mean, d = belief.mean, len(belief.variances)
     for e in range(len(plan.t)):
         if plan.moves[e]:
