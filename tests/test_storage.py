@@ -146,6 +146,27 @@ def test_stored_solutions_of_every_format_still_open(version):
             np.testing.assert_allclose(spread[:, 1:-1], expected["std"][:, 1:-1], rtol=0.2)
 
 
+def test_stored_fits_and_ensembles_still_open():
+    """Each was stored by release 0.1, with what it then answered."""
+    stored = pickle.loads(gzip.decompress((STORED / "results-1.pickle.gz").read_bytes()))
+    questions = {
+        "Fit": lambda fit: [
+            *fit.interval()[0],
+            *fit.noise,
+            fit.plot().collections[0].get_paths()[0].vertices.max(),
+        ],
+        "Likelihood": lambda function: np.append(*function.value_and_gradient([1.0])),
+        "Ensemble": lambda ensemble: [ensemble.y, ensemble.std, [ensemble.statistics.std] * 2],
+        "Propagation": lambda result: [result.y, result.std, result.quantile(0.3)],
+    }
+    assert len(stored) == 5
+    for result, expected in stored:
+        np.testing.assert_allclose(questions[type(result).__name__](result), expected, rtol=1e-6)
+        assert (
+            repr(pickle.loads(pickle.dumps(result))).partition(" at ")[0] == repr(result).partition(" at ")[0]
+        )
+
+
 if __name__ == "__main__":
     solutions = {kind: make() for kind, make in KINDS.items()}
     data = pickle.dumps({kind: (sol, answers(sol)) for kind, sol in solutions.items()})

@@ -139,6 +139,11 @@ class Propagation(Distribution):
     def y(self) -> Any:
         return self.mean
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "y" in state:  # stored by 0.1
+            state["mean"] = state.pop("y")
+        vars(self).update(state)
+
     def plot(self, ax: Any = None, components: Any = None, names: Sequence[str] | None = None) -> Any:
         """Draw a fan chart: each component's median, and its central 50%, 80% and 95% intervals.
 

@@ -4,6 +4,7 @@ from itertools import islice
 from typing import Any
 
 from probode.arrays import Floats
+from probode.ensemble.distribution import Propagation as Propagation  # where those stored by 0.1 look for it
 from probode.ensemble.job import Batch
 from probode.ensemble.statistics import Statistics, summarise
 
@@ -35,6 +36,8 @@ class Ensemble:
     >>> ensemble.success, list(ensemble.messages)
     (array([ True, False]), [1])
     """
+
+    t_events_std: Any = None  # those stored by 0.1 have none
 
     def __init__(self, t: Floats, results: Batch, reason: str | None, statistics: Statistics | None) -> None:
         self.t, self.y, self.std = t, results.y, results.std

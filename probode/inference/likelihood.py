@@ -121,6 +121,15 @@ class Likelihood:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_evaluators": {}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_setting" in state:  # stored by 0.1
+            state["_discretisation"] = state.pop("_setting")
+            old = vars(state["_discretisation"])
+            old.update(
+                _kind=state.pop("_kind"), _automatic=old.pop("automatic"), _explicit=old.pop("explicit")
+            )
+        vars(self).update(state)
+
     def _score(self, x: Any, derivatives: bool) -> Score:
         x = np.atleast_1d(as_numbers(x, "x"))
         if x.shape != self.x0.shape or x.dtype.kind == "c":

@@ -101,6 +101,9 @@ class Model:
         return state | {name: _ByValue(state[name]) for name in ("fun", "args", "stops", "_observe")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "edges" in state:  # stored by 0.1
+            state["stops"] = dict.fromkeys(state.pop("edges")[1:-1])
+            state["least_noise"] = _LEAST_NOISE * state["sizes"]
         vars(self).update(state)
         self._trace()
 
