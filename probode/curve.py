@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.polynomial.legendre import legint, legval, legvander
@@ -13,6 +13,11 @@ from probode.linalg import multiply
 from probode.vectors import product
 
 _BATCH = 16  # times whose weights are made together
+
+
+class Mean(Protocol):
+    def __call__(self, times: Floats, derivative: int, /) -> Floats:
+        """y or y' at `times`, shape (times, d)."""
 
 
 class Hermite(NamedTuple):

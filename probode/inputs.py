@@ -12,7 +12,7 @@ from probode.arrays import EPSILON, TINY, Floats, as_finite, as_numbers
 from probode.field.jacobians import Linearizer
 from probode.field.vector_field import VectorField
 from probode.layout import Layout
-from probode.stepping.control import ATOL, RTOL
+from probode.tolerance import ATOL, RTOL
 
 LEAST_RTOL = 100 * EPSILON
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from probode.arrays import Floats, Indices
-from probode.posterior import Mean
+from probode.curve import Mean
 
 _DEGREE = 14  # above that of SciPy's interpolants, so that theirs are kept exactly
 _ROUNDING = 1e-14  # smaller terms, relative to a component's size on the step, are noise

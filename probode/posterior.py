@@ -12,12 +12,7 @@ import numpy as np
 
 from probode.arrays import Floats, Indices
 from probode.calibration.bars import ERRORS, SPREADS, Bars
-from probode.curve import Hermite
-
-
-class Mean(Protocol):
-    def __call__(self, times: Floats, derivative: int, /) -> Floats:
-        """y or y' at `times`, shape (times, d)."""
+from probode.curve import Hermite, Mean
 
 
 class Process(Protocol):

@@ -11,13 +11,13 @@ from probode.inputs import LEAST_RTOL, InitialValueProblem
 from probode.methods import Method
 from probode.posterior import Piece
 from probode.solution import Solution
-from probode.stepping.control import RTOL
 from probode.stepping.course import Course
 from probode.stepping.driver import Driver
 from probode.stepping.endings import Overlooked
 from probode.stepping.events import Events
 from probode.stepping.output import Output
 from probode.stepping.resets import opaque_resets
+from probode.tolerance import RTOL
 
 _MOST_SOLVES = 6
 

@@ -40,9 +40,9 @@ def _calibration_share():
 
     spent, calibrate, shares = [], Calibrator.__call__, []
 
-    def timed(self, piece):
+    def timed(*arguments):
         start = time.perf_counter()
-        bars = calibrate(self, piece)
+        bars = calibrate(*arguments)
         spent.append(time.perf_counter() - start)
         return bars
 

@@ -37,7 +37,7 @@ from probode.calibration.path import (
 from probode.compilation import compiled, entry_point, vectorised
 from probode.curve import locate
 from probode.linalg import copy
-from probode.stepping.control import ATOL, RTOL
+from probode.tolerance import ATOL, RTOL
 
 _DOUBT = 0.5  # the spread, as a share of the error nearby
 _LOST_AT = 0.3  # the error, as a share of the solution's range, of two unrelated trajectories

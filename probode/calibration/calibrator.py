@@ -24,13 +24,12 @@ from probode.calibration.path import (
     Grid,
 )
 from probode.compilation import compiled
-from probode.curve import Hermite
+from probode.curve import Hermite, Mean
 from probode.field.evaluation import Jacobian
 from probode.field.sparsity import TooLarge, full_pattern, no_jacobian
 from probode.field.vector_field import spectral_radius
 from probode.inputs import InitialValueProblem
 from probode.linalg import Banded
-from probode.posterior import Piece
 
 _NO_ROOM = np.empty((0, 4, 0))
 _PROJECTION_STEPS = 8
@@ -69,21 +68,20 @@ class Calibrator:
     def _last(self, row: int) -> Floats:
         return self.memory[row, : len(self.problem.y0)]
 
-    def __call__(self, piece: Piece) -> Bars:
-        curve = piece.curve
-        assert curve is not None
+    def __call__(self, mean: Mean, curve: Hermite, stiff: bool) -> Bars:
+        """The bars of `mean`, from the error equation along `curve`, which is that mean or lies near it."""
         self._steps += len(curve.t) - 1
         before = self.memory.copy() if self.problem.fixed else None
-        path, visible = self._estimate(curve, piece.stiff, piece)
+        path, visible = self._estimate(curve, stiff, mean)
         if visible and before is not None:  # nothing has made sure that these steps resolve the error
             self.memory, parts = before, self._parts(curve, path)
             curve = curve.refined(parts or _FEWEST_PARTS)
-            path, _ = self._estimate(curve, parts is None, piece)
-        if piece.mean is not curve:
-            self._last(LAST_MEAN)[:] = piece.mean(curve.t[-1:], 0)[0]
+            path, _ = self._estimate(curve, parts is None, mean)
+        if mean is not curve:
+            self._last(LAST_MEAN)[:] = mean(curve.t[-1:], 0)[0]
         return Bars(curve.t, path)
 
-    def _estimate(self, curve: Hermite, implicit: bool, piece: Piece) -> tuple[Floats, bool]:
+    def _estimate(self, curve: Hermite, implicit: bool, mean: Mean) -> tuple[Floats, bool]:
         """The error path along `curve`, and whether it is a visible part of the solution."""
         problem, (nodes, terms, d), rest = self.problem, curve.states.shape, self.work[REST]
         if self._keep or len(self._room) < nodes:
@@ -95,8 +93,8 @@ class Calibrator:
             implicit = self._integrate(grid, path, implicit)
         else:
             implicit = self._integrate_on_invariants(grid, path, implicit)
-        if piece.mean is not curve:
-            offset = _offset(piece, curve)
+        if mean is not curve:
+            offset = _offset(mean, curve)
             path[:, :3] += offset
             rest += offset[-1, ERROR]
         return path, add_spread(grid, rest, implicit, problem.fixed, self.memory, path)
@@ -166,13 +164,13 @@ def _explicit() -> tuple[Jacobian, Banded, Banded]:
     return *no_jacobian(), full_pattern(0).matrix(complex)
 
 
-def _offset(piece: Piece, curve: Hermite) -> Floats:
-    """The piece's mean less the curve, as the first three rows of an error path."""
+def _offset(mean: Mean, curve: Hermite) -> Floats:
+    """The mean less the curve, as the first three rows of an error path."""
     t, h = curve.t, np.diff(curve.t)[:, None]
     offset = np.zeros((len(t), 3, curve.states.shape[2]))
-    value, slope = (piece.mean(t, k) - curve(t, k) for k in (0, 1))
+    value, slope = (mean(t, k) - curve(t, k) for k in (0, 1))
     middles = t[:-1] + h[:, 0] / 2
     cubic = (value[:-1] + value[1:]) / 2 + h * (slope[:-1] - slope[1:]) / 8
     offset[:, ERROR], offset[:, SLOPE] = value, slope
-    offset[1:, BUMP] = piece.mean(middles, 0) - curve(middles) - cubic
+    offset[1:, BUMP] = mean(middles, 0) - curve(middles) - cubic
     return offset

@@ -33,7 +33,7 @@ from probode.field.evaluation import (
 )
 from probode.field.sparsity import DENSE_SIZE
 from probode.linalg import Banded, copy, fill, solve, weighted_norm
-from probode.stepping.control import ATOL, RTOL, error_scale
+from probode.tolerance import ATOL, RTOL, error_scale
 
 # Rows of the work array. The first 16 hold the stages; it must start out finite.
 _SCALE, _POINT, _UPDATE, REST, WORK_ROWS = range(16, 21)

@@ -3,10 +3,9 @@
 import numpy as np
 
 from probode.arrays import Floats
-from probode.curve import Hermite
+from probode.curve import Hermite, Mean
 from probode.field.vector_field import spectral_radius
 from probode.inputs import InitialValueProblem
-from probode.posterior import Mean
 
 _FEWEST_PARTS = 4
 _PARTS_PER_TIME_SCALE = 12

@@ -11,7 +11,7 @@ from probode.arrays import TINY, Floats
 from probode.calibration.path import ERROR, SLOPE, Grid
 from probode.compilation import compiled, vectorised
 from probode.curve import locate
-from probode.stepping.control import ATOL, RTOL
+from probode.tolerance import ATOL, RTOL
 
 # In steps. A transfer is exact to second order only. Ahead of a stiff front the steps shrink so fast
 # that a larger shift has to be taken in parts.

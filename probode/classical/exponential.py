@@ -13,9 +13,9 @@ from probode.arrays import Floats
 from probode.classical.catalogue import as_tableau
 from probode.classical.stages import DenseOutput
 from probode.classical.stepper import TableauStepper
+from probode.curve import Mean
 from probode.inputs import InitialValueProblem
 from probode.polynomials import intervals
-from probode.posterior import Mean
 from probode.stepping.course import Course
 
 

@@ -11,7 +11,8 @@ from probode.compilation import entry_point, inlined
 from probode.field.callback import call_python
 from probode.field.evaluation import Field, evaluate
 from probode.linalg import copy, fill, weighted_norm
-from probode.stepping.control import FULL, RUNNING, Control, error_scale, judge, propose, watch
+from probode.stepping.control import FULL, RUNNING, Control, judge, propose, watch
+from probode.tolerance import error_scale
 
 WINDOW_STATE = np.dtype(
     [

@@ -24,7 +24,8 @@ from probode.field.evaluation import (
     factorise_shifted,
 )
 from probode.linalg import Banded, copy, fill, solve, weighted_norm
-from probode.stepping.control import Control, error_scale
+from probode.stepping.control import Control
+from probode.tolerance import error_scale
 
 NEWTON_STATE = np.dtype(
     [

@@ -16,11 +16,12 @@ from probode.classical.newton import Newton, Splitting
 from probode.classical.splitting import block_ends, prepare_newton, split
 from probode.classical.stages import DenseOutput, Scheme, Step
 from probode.classical.tableau import ButcherTableau
+from probode.curve import Mean
 from probode.field.sparsity import TooLarge
 from probode.filter.start import initial_series
 from probode.inputs import InitialValueProblem
 from probode.linalg import Banded
-from probode.posterior import Mean, Piece
+from probode.posterior import Piece
 from probode.stepping.course import Course
 
 _WINDOW_BYTES, _WINDOW_STEPS = 2**22, 2048

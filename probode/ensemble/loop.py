@@ -24,9 +24,10 @@ from probode.filter.state import EK0, PREVIOUS, Model, Window
 from probode.filter.step import advance
 from probode.filter.window import final_steps, hand_over
 from probode.linalg import Banded, copy
-from probode.stepping.control import FULL, JUMP, REACHED, RUNNING, SWITCH, Control, error_scale
+from probode.stepping.control import FULL, JUMP, REACHED, RUNNING, SWITCH, Control
 from probode.stepping.course import largest_restart, restart_control
 from probode.stepping.driver import CHATTER, LONG_STEP
+from probode.tolerance import error_scale
 
 # Merged into the caller, so that the entry points which they call are optimised only once more.
 _merged: Any = numba.njit(inline="always")

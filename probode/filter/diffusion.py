@@ -18,7 +18,7 @@ from probode.filter.state import (
     Model,
     Window,
 )
-from probode.stepping.control import ATOL, RTOL
+from probode.tolerance import ATOL, RTOL
 
 _MEMORY = 0.7  # how slowly a component's diffusion falls; following each dip would unsettle the gains
 

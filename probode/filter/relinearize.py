@@ -8,7 +8,7 @@ from probode.filter.sites import Equation, Moments
 from probode.filter.state import POINT, PREDICTED, SCALE, Model, Window
 from probode.inputs import InitialValueProblem
 from probode.posterior import Posterior
-from probode.stepping.control import RTOL
+from probode.tolerance import RTOL
 
 
 class Relinearizer:

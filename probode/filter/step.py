@@ -41,7 +41,8 @@ from probode.filter.window import resume
 from probode.lanes import MULTIPLY
 from probode.linalg import Banded, copy, fill, multiply, solve, weighted_norm
 from probode.stepping import control as stepping
-from probode.stepping.control import Control, error_scale, judge, propose, watch
+from probode.stepping.control import Control, judge, propose, watch
+from probode.tolerance import error_scale
 from probode.vectors import elementwise
 
 

@@ -22,8 +22,9 @@ from probode.filter.window import WINDOW_BYTES, allocate, final_steps, hand_over
 from probode.inputs import InitialValueProblem
 from probode.posterior import Piece
 from probode.priors import IntegratedWiener
-from probode.stepping.control import RTOL, SWITCH
+from probode.stepping.control import SWITCH
 from probode.stepping.course import Course
+from probode.tolerance import RTOL
 
 _UNKNOWN = 1e4  # the std of a derivative that the start leaves open, in units of one step's noise
 

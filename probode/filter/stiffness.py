@@ -18,7 +18,8 @@ from probode.filter.state import (
 )
 from probode.linalg import weighted_norm
 from probode.stepping import control as stepping
-from probode.stepping.control import RTOL, Control
+from probode.stepping.control import Control
+from probode.tolerance import RTOL
 
 _WORTH = 600  # steps that must lie ahead; over fewer, the restart and the dearer steps of EK1 seldom pay
 

@@ -13,10 +13,11 @@ from probode.filter.stepper import FilterStepper
 from probode.inputs import InitialValueProblem
 from probode.kernel_filter.fit import Run
 from probode.posterior import Posterior
-from probode.stepping.control import ATOL, NOT_FINITE, RTOL, TOO_SMALL
+from probode.stepping.control import NOT_FINITE, TOO_SMALL
 from probode.stepping.course import Course
 from probode.stepping.driver import Driver
 from probode.stepping.output import Output
+from probode.tolerance import ATOL, RTOL
 
 MOST_STEPS = 50_000
 FINEST_STEP = 1e-2  # as a share of the mean step; smaller ones hunt for a jump or kink

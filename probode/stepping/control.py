@@ -18,7 +18,6 @@ from probode.field.evaluation import Field, evaluate
 
 RUNNING, FULL, REACHED, EVENT, JUMP, SWITCH = range(6)
 TOO_SMALL, NOT_FINITE, NOT_CONVERGED, OUT_OF_STEPS = range(6, 10)  # failures
-RTOL, ATOL = range(2)
 VALUE, NEW_VALUE, DIRECTION, REMAINING = range(4)
 
 CLOCK = np.dtype(
@@ -63,12 +62,6 @@ class Control(NamedTuple):
     tolerance: Floats  # (2, d): RTOL, ATOL
     grid: Floats
     watched: Floats  # (4, events): VALUE, NEW_VALUE, DIRECTION, and crossings REMAINING until a stop
-
-
-@inlined
-def error_scale(tolerance: Floats, before: Floats, after: Floats, scale: Floats) -> None:
-    for i in range(len(scale)):
-        scale[i] = tolerance[ATOL, i] + tolerance[RTOL, i] * max(abs(before[i]), abs(after[i])) + TINY
 
 
 @inlined

@@ -106,7 +106,7 @@ class Driver:
     def _take(self, piece: Piece) -> bool:
         """Calibrate and record `piece`; say whether an event has reset the state."""
         if self.calibrator and piece.curve is not None:
-            piece.bars = self.calibrator(piece)
+            piece.bars = self.calibrator(piece.mean, piece.curve, piece.stiff)
             if (h := self.calibrator.overlooked) and piece.mean is piece.curve:
                 self._consider_repeating(h)
         occurrence = self.events.scan(piece) if self.events else None
