@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.polynomial.legendre import legint, legval, legvander
 
-from probode.arrays import Floats
+from probode.arrays import Floats, Indices
 from probode.compilation import compiled, entry_point, inlined, span, uint64, vectorised
 from probode.linalg import multiply
 from probode.vectors import product
@@ -79,9 +79,15 @@ def lagrange_integrals(nodes: np.ndarray, ends: np.ndarray) -> np.ndarray:
     return legval(2 * ends - 1, legint(lagrange, lbnd=-1, scl=0.5)).T
 
 
+def intervals(t: Floats, times: Floats) -> Indices:
+    """The step that holds each of `times`; a node belongs to the step that it ends."""
+    direction = np.sign(t[-1] - t[0])
+    return np.searchsorted(direction * t[1:-1], direction * times)
+
+
 @compiled
 def locate(t: Floats, time: float, guess: int) -> int:
-    """The interval of `t` that holds `time`; a node belongs to the interval that it ends."""
+    """`intervals` for one time, which is likely to lie in interval `guess` or the next."""
     sign = 1.0 if t[-1] >= t[0] else -1.0
     for n in range(guess, min(guess + 2, len(t) - 1)):
         if _holds(t, n, time):

@@ -124,9 +124,10 @@ def check_positive(value: Any, name: str) -> float:
     return number
 
 
-def check_count(value: Any, name: str) -> int:
-    if not (number := check_positive(value, name)).is_integer():
-        raise ValueError(f"`{name}` must be a whole number, not {value!r}")
+def check_count(value: Any, name: str, least: int = 1) -> int:
+    number = np.asarray(value).tolist()
+    if not (isinstance(number, int | float) and number >= least and number % 1 == 0):
+        raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}")
     return int(number)
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from probode import inputs
-from probode.classical.scipy_methods import LSODA_OPTIONS, is_scipys, solve_with_scipy
 from probode.field.jacobians import Linearizer
 from probode.field.vector_field import VectorField, call_plainly
 from probode.layout import Layout
 from probode.methods import resolve
+from probode.scipy_methods import LSODA_OPTIONS, is_scipys, solve_with_scipy
 from probode.solution import Solution
 from probode.solve import Request, solve, solve_to_global_error
 

@@ -8,7 +8,6 @@ from probode.classical import catalogue
 from probode.classical.gp_chain import GPStepper
 from probode.classical.perturbed import Perturbed, PerturbedStepper
 from probode.classical.runge_kutta_gp import RungeKuttaGP
-from probode.classical.scipy_methods import SCIPY_NAMES
 from probode.classical.stepper import TableauStepper
 from probode.classical.tableau import ButcherTableau
 from probode.filter.hooked import HookedStepper
@@ -16,6 +15,7 @@ from probode.filter.options import GPFilter
 from probode.filter.stepper import FilterStepper
 from probode.filter.sweeps import IteratedSmoother
 from probode.inputs import InitialValueProblem
+from probode.scipy_methods import SCIPY_NAMES
 from probode.stepping.course import Course
 from probode.stepping.driver import Stepper
 

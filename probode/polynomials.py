@@ -5,18 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from probode.arrays import Floats, Indices
-from probode.curve import Mean
+from probode.arrays import Floats
+from probode.curve import Mean, intervals
 
 _DEGREE = 14  # above that of SciPy's interpolants, so that theirs are kept exactly
 _ROUNDING = 1e-14  # smaller terms, relative to a component's size on the step, are noise
 _MOST_HALVINGS = 30
-
-
-def intervals(t: Floats, times: Floats) -> Indices:
-    """The step that holds each of `times`; a node belongs to the step that it ends."""
-    direction = np.sign(t[-1] - t[0])
-    return np.searchsorted(direction * t[1:-1], direction * times)
 
 
 class Polynomials(NamedTuple):

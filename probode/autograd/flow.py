@@ -13,8 +13,8 @@ from probode.autograd import obstacles
 from probode.autograd.field import TorchField, as_array
 from probode.autograd.gradient import Gradient
 from probode.autograd.recording import map_tensors
-from probode.classical.scipy_methods import is_scipys
 from probode.inputs import check_args, check_span, check_state, check_stops
+from probode.scipy_methods import is_scipys
 from probode.sensitivity.batch import Batch
 from probode.sensitivity.tangents import Taped
 from probode.solution import Solution

@@ -13,9 +13,8 @@ from probode.arrays import Floats
 from probode.classical.catalogue import as_tableau
 from probode.classical.stages import DenseOutput
 from probode.classical.stepper import TableauStepper
-from probode.curve import Mean
+from probode.curve import Mean, intervals
 from probode.inputs import InitialValueProblem
-from probode.polynomials import intervals
 from probode.stepping.course import Course
 
 

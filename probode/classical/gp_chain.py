@@ -10,9 +10,8 @@ from probode.classical import gp_step
 from probode.classical.exponential import ExponentialStepper
 from probode.classical.runge_kutta_gp import RungeKuttaGP
 from probode.classical.stepper import TableauStepper
-from probode.curve import Hermite
+from probode.curve import Hermite, intervals
 from probode.inputs import InitialValueProblem
-from probode.polynomials import intervals
 from probode.posterior import Piece
 from probode.priors import wiener_step
 from probode.stepping.course import Course

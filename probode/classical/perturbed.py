@@ -12,9 +12,8 @@ from probode.classical.catalogue import as_tableau
 from probode.classical.stages import DenseOutput
 from probode.classical.stepper import TableauStepper
 from probode.classical.tableau import ButcherTableau
-from probode.curve import Hermite
+from probode.curve import Hermite, intervals
 from probode.inputs import InitialValueProblem
-from probode.polynomials import intervals
 from probode.posterior import Piece, split_times
 from probode.stepping import control
 from probode.stepping.course import MOST_STORED_BYTES, Course

@@ -9,11 +9,11 @@ import numpy as np
 
 from probode import inputs
 from probode.arrays import Floats, Indices
-from probode.classical.scipy_methods import is_scipys
 from probode.ensemble.members import Members
 from probode.ensemble.statistics import Moments, summarise
 from probode.ivp import solve_ivp
 from probode.methods import resolve
+from probode.scipy_methods import is_scipys
 from probode.solution import Solution
 
 _DEFAULT_TIMES = 101

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from probode.arrays import Floats
-from probode.classical.scipy_methods import is_scipys
 from probode.ensemble.members import Members, Shared
 from probode.field.jacobians import Linearizer
 from probode.field.parameters import ParametricField
@@ -16,6 +15,7 @@ from probode.inputs import LEAST_RTOL, InitialValueProblem
 from probode.ivp import pose
 from probode.layout import Layout
 from probode.methods import resolve
+from probode.scipy_methods import is_scipys
 
 PROBES = 1000  # members that are tried before an exception counts as the whole ensemble's
 ALL_RAISED = "`fun` does not take NumPy arrays"  # or else `solve_ivp` raises too

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from probode.arrays import Floats, Indices
-from probode.curve import Hermite
+from probode.curve import Hermite, intervals
 from probode.inputs import InitialValueProblem, check_matrix
 from probode.priors import IntegratedOU, MarkovPrior, Matern
 
@@ -149,8 +149,7 @@ class DriftMean(NamedTuple):
 
 def place(t: Floats, units: Floats, times: Floats) -> tuple[Indices, Floats, Floats]:
     """The step that holds each time, the fraction of it that has passed, and its size."""
-    sign = math.copysign(1.0, units[0])
-    n = np.searchsorted(sign * t, sign * times).clip(1, len(t) - 1) - 1
+    n = intervals(t, times)
     return n, (times - t[n]) / units[n + 1], units[n + 1]
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from probode.classical import ButcherTableau, as_tableau
-from probode.forecast.series import check_count
 from probode.forecast.stages import MonotoneField, runge_kutta_step
+from probode.inputs import check_count
 
 
 class FieldCell(nn.Module):

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.types import FileLike
 
-from probode.forecast.series import check_count, read_series, root_mean_square
+from probode.forecast.series import read_series, root_mean_square
 from probode.forecast.uncertainty import DRIFTING, TRENDING, backtest, change_by_lead, forecast_std, novelty
+from probode.inputs import check_count
 
 FILE_FORMAT = "probode.forecast"
 FILE_VERSION = 2  # `tests/stored/` has files of each, which must open for ever

@@ -11,12 +11,12 @@ from tqdm.auto import tqdm
 from probode.forecast.forecaster import Cuts, Forecaster
 from probode.forecast.series import (
     all_windows,
-    check_count,
     default_window,
     random_windows,
     typical_change,
 )
 from probode.forecast.training import FEWEST_EXAMPLES, MEMBERS, HeldOut, Members, log_loss, minimise, train
+from probode.inputs import check_count
 
 SEGMENT = 4  # the points that one training example is integrated over
 BATCH_SIZE = 256

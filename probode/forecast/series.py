@@ -5,7 +5,6 @@ windows is (batch, length, d).
 """
 
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,6 @@ from torch import Tensor
 
 SPACING_TOLERANCE = 0.01  # of a step; loose enough for times that were rounded in a file
 CALENDAR_TOLERANCE = 0.1  # and for months
-
-
-def check_count(value: Any, name: str, least: int = 1) -> int:
-    """`value` as an int, which must be at least `least`."""
-    if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
-    return int(value)
 
 
 def read_series(data: Any, name: str) -> NDArray[np.float64]:

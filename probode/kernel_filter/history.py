@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 from scipy.linalg.lapack import dtrtrs
 
 from probode.arrays import Floats
+from probode.curve import intervals
 from probode.filter.sites import Moments, Site
 from probode.kernel_filter.prior import MEMORY_LIMIT, ROUNDING, SLOPE, VALUE, NotPositiveDefinite, Prior
 from probode.kernel_filter.rows import append_site, fill_cross, fill_moments, substitute
 from probode.kernel_filter.sampling import check_room, unexplained_root
-from probode.polynomials import intervals
 
 MOST_ROUNDING = 1e-6
 CHUNK = 2**15  # kernel values computed together: they stay in the cache

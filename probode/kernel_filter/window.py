@@ -13,11 +13,11 @@ import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtrs
 
 from probode.arrays import Floats, Indices
+from probode.curve import intervals
 from probode.filter.drift import triangular
 from probode.filter.sites import Moments, Site, principal_axes
 from probode.kernel_filter.prior import MEMORY_LIMIT, SLOPE, VALUE, NotPositiveDefinite, Prior
 from probode.kernel_filter.sampling import unexplained_root
-from probode.polynomials import intervals
 
 CHECKPOINT_SPACING = 64  # steps between the smoothed covariances that are kept
 STEP_OVERHEAD = 1000  # bytes of Python objects

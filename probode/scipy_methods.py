@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from probode.arrays import Floats
+from probode.curve import intervals
 from probode.layout import Layout
-from probode.polynomials import intervals
 from probode.posterior import Piece, Posterior
 from probode.solution import Solution
 
