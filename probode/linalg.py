@@ -12,6 +12,8 @@ from probode.arrays import Floats, Indices
 from probode.compilation import compiled, inlined, span, uint64, vectorised
 from probode.vectors import dot, mix, product, reflect
 
+_NEAR = 8  # entries of a row whose partners have only just been stored, too late for a vector to load
+
 
 @compiled
 def copy(out: Floats, source: Floats) -> None:
@@ -120,7 +122,7 @@ def factorise(matrix: Banded) -> None:
                     a[i * stride + k] -= factor * a[j * stride + k]
 
 
-@vectorised
+@compiled
 def solve(matrix: Banded, x: NDArray[Any]) -> None:
     """x = matrix⁻¹ x, after `factorise`."""
     a, work, n, stride = matrix.entries, matrix.work, len(matrix.place), uint64(matrix.stride)
@@ -134,10 +136,20 @@ def solve(matrix: Banded, x: NDArray[Any]) -> None:
         for i in span(column + 1, min(n, column + matrix.lower + 1)):
             work[i] -= a[i * stride + j] * value
     for row in range(n - 1, -1, -1):
-        i = uint64(row)
-        value = work[i]
-        for k in span(row + 1, min(n, row + matrix.upper + 1)):
-            value -= a[i * stride + k] * work[k]
+        i, end = uint64(row), min(n, row + matrix.upper + 1)
+        value, near = work[i], min(end, row + 1 + _NEAR)
+        if near < end:
+            value -= _sum_of_products(a[i * stride :], work, near, end)
+        for k in range(near - 1, row, -1):  # the newest last, so that rows wait least for each other
+            value -= a[i * stride + uint64(k)] * work[uint64(k)]
         work[i] = value * a[i * stride + i]
     for j in span(0, n):
         x[j] = work[matrix.place[j]]
+
+
+@vectorised
+def _sum_of_products(a: NDArray[Any], b: NDArray[Any], first: int, end: int) -> Any:
+    total = a[first] * b[first]
+    for k in span(first + 1, end):
+        total += a[k] * b[k]
+    return total

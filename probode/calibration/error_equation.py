@@ -26,7 +26,7 @@ from probode.curve import hermite_weights, increments, lagrange_integrals
 from probode.field.evaluation import (
     Field,
     Jacobian,
-    apply_pattern,
+    apply_mass,
     evaluate,
     evaluate_jacobian,
     factorise_shifted,
@@ -248,7 +248,7 @@ def _implicit_step(
                 point[i] = h * slope[i] - (
                     row[0] * changes[0, i] + row[1] * changes[1, i] + row[2] * changes[2, i]
                 )
-            apply_pattern(jacobian, jacobian.mass, point, residuals[stage])
+            apply_mass(jacobian, point, residuals[stage])
             for i in range(d):
                 residuals[stage, i] -= h * update[i]
         size = _solve_stages(real, pair, residuals, scale)
@@ -275,7 +275,12 @@ def _flow(
     """
     size = _LINEAR_FROM
     for i in range(len(e)):
-        size = max(size, abs(e[i]) / (abs(mean[i]) + tolerance[ATOL, i] / tolerance[RTOL, i] + 1e-300))
+        part, whole = (
+            abs(e[i]) * tolerance[RTOL, i],
+            abs(mean[i]) * tolerance[RTOL, i] + tolerance[ATOL, i] + TINY,
+        )
+        if part > size * whole:
+            size = part / whole
     share = _LINEAR_FROM / size
     for i in range(len(e)):
         point[i] = mean[i] - share * e[i]

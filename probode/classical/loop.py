@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from probode.arrays import Floats, Record
-from probode.classical.newton import Newton, apply_mass, damped_error, solve_block
+from probode.classical.newton import Newton, damped_error, solve_block
 from probode.classical.stages import Scheme, Step, accumulate, stage_time, step_by
 from probode.compilation import entry_point, inlined
 from probode.field.callback import call_python
-from probode.field.evaluation import Field, evaluate
+from probode.field.evaluation import Field, apply_mass, evaluate
 from probode.linalg import copy, fill, weighted_norm
 from probode.stepping.control import FULL, RUNNING, Control, judge, propose, watch
 from probode.tolerance import error_scale
@@ -76,7 +76,7 @@ def _first_slope(
         return
     if newton is not None:  # noqa: SIM102 (Numba prunes only this form)
         if scheme.end < newton.state[0].own_stages:
-            apply_mass(newton, last, slope)
+            apply_mass(newton.jacobian, last, slope)
             return
     copy(slope, last)
 

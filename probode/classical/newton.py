@@ -18,6 +18,7 @@ from probode.field.callback import call_python
 from probode.field.evaluation import (
     Field,
     Jacobian,
+    apply_mass,
     apply_pattern,
     evaluate,
     evaluate_jacobian,
@@ -38,7 +39,6 @@ NEWTON_STATE = np.dtype(
         ("block", np.int64),
         ("outcome", float),
         ("slow", bool),  # whether J should be taken anew
-        ("has_mass", bool),
     ],
     align=True,
 )
@@ -85,14 +85,6 @@ class Newton(NamedTuple):
 def _system(systems: Systems, k: int) -> Banded:
     a = systems.shape
     return Banded(systems.entries[k], a.work, a.place, systems.pivots[k], a.lower, a.upper, a.stride)
-
-
-@inlined
-def apply_mass(newton: Newton, x: Floats, out: Floats) -> None:
-    if newton.state[0].has_mass:
-        apply_pattern(newton.jacobian, newton.jacobian.mass, x, out)
-    else:
-        copy(out, x)
 
 
 @inlined
@@ -171,7 +163,7 @@ def find_residuals(field: Field, scheme: Scheme, newton: Newton, step: Step, fir
     known = newton.work[SCRATCH]
     for k in range(scheme.block_ends[first] - first):
         evaluate(field, stage_time(step, scheme.c[first + k]), newton.points[k], newton.residuals[k], False)
-        apply_mass(newton, step.slopes[first + k], known)
+        apply_mass(newton.jacobian, step.slopes[first + k], known)
         for i in range(len(known)):
             newton.residuals[k, i] -= known[i]
 
@@ -272,7 +264,7 @@ def damped_error(newton: Newton, step: Step, weights: Floats, out: Floats) -> No
     h, own, scratch = step.t_new - step.t, newton.state[0].own_stages, newton.work[SCRATCH]
     fill(scratch, 0.0)
     accumulate(scratch, h, weights, step.slopes, 1, own)
-    apply_mass(newton, scratch, out)
+    apply_mass(newton.jacobian, scratch, out)
     accumulate(out, h, weights, step.slopes, 0, 1)
     accumulate(out, h, weights, step.slopes, own, len(weights))
     if len(newton.splitting.real_shifts):

@@ -66,7 +66,6 @@ def prepare_newton(
         linearized=-1,
         own_stages=own_stages,
         slow=True,
-        has_mass=problem.mass is not None,
     )
     real = _systems(pattern, float, len(splitting.real_shifts))
     pairs = _systems(pattern, complex, len(splitting.pair_shifts))

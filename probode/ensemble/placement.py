@@ -17,6 +17,7 @@ from probode.inputs import check_count
 _CHUNK_BYTES = {"cpu": 2**23, "cuda": 2**29}
 _CHUNK_COMPONENTS = 256  # of all members together, which outweigh the set-up of a compiled loop
 _CHUNKS_PER_THREAD = 4
+_FEW_MEMBERS = 8  # smaller chunks cost more in set-up than they gain in balance
 
 
 class Placement:
@@ -64,7 +65,8 @@ class Placement:
         elif self._executor is not None or job.loop is None:
             wanted = min(2 * math.sqrt(count), count / 32)
         else:
-            share = count if threads == 1 else count / (_CHUNKS_PER_THREAD * threads)
+            own = count / threads
+            share = own if threads == 1 else max(own / _CHUNKS_PER_THREAD, min(own, _FEW_MEMBERS))
             wanted = min(max(2 * math.sqrt(count), _CHUNK_COMPONENTS / d), share)
         return max(1, min(int(wanted), _CHUNK_BYTES[self.device] // job.path_bytes(members)))
 

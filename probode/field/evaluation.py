@@ -9,7 +9,7 @@ from probode.arrays import Floats, Indices, Record
 from probode.compilation import compiled, entry_point, inlined, span, uint64
 from probode.field.callback import call_python
 from probode.field.tape import STATE_SLOT, TIME_SLOT, run_taylor, run_values
-from probode.linalg import Banded, factorise, fill, weighted_norm
+from probode.linalg import Banded, copy, factorise, fill, weighted_norm
 
 FIELD_STATE = np.dtype(
     [
@@ -50,6 +50,7 @@ class Jacobian(NamedTuple):
     colour_ends: Indices
     entries: Floats
     mass: Floats
+    has_mass: bool  # or else it is the identity
     work: Floats  # (3, n)
 
 
@@ -135,6 +136,14 @@ def apply_pattern(jacobian: Jacobian, entries: Floats, x: Floats, out: Floats) -
     fill(out, 0.0)
     for k in range(len(entries)):
         out[jacobian.rows[k]] += entries[k] * x[jacobian.columns[k]]
+
+
+@compiled
+def apply_mass(jacobian: Jacobian, x: Floats, out: Floats) -> None:
+    if jacobian.has_mass:
+        apply_pattern(jacobian, jacobian.mass, x, out)
+    else:
+        copy(out, x)
 
 
 @compiled

@@ -45,9 +45,9 @@ class Pattern:
         return np.ravel(matrix[self.rows.view(np.int32), self.columns.view(np.int32)])
 
     def jacobian(self, mass: Any = None) -> Jacobian:
-        mass = self.identity if mass is None else self.entries_of(mass)
-        work = np.zeros((3, len(self.place)))
-        return Jacobian(self.rows, self.columns, self.colour_ends, np.zeros(len(mass)), mass, work)
+        masses = self.identity if mass is None else self.entries_of(mass)
+        entries, work = np.zeros(len(masses)), np.zeros((3, len(self.place)))
+        return Jacobian(self.rows, self.columns, self.colour_ends, entries, masses, mass is not None, work)
 
     def matrix(self, dtype: Any) -> Banded:
         n = len(self.place)

@@ -6,7 +6,7 @@ from probode.compilation import inlined
 from probode.field.evaluation import (
     Field,
     Jacobian,
-    apply_pattern,
+    apply_mass,
     evaluate,
     evaluate_jacobian,
     factorise_shifted,
@@ -46,7 +46,7 @@ def update_by_newton(field: Field, jacobian: Jacobian, matrix: Banded, model: Mo
     for iteration in range(s.evaluations):
         for i in range(d):
             point[i], step[i] = mean[i] + change[i], gamma * mean[d + i] + change[i]
-        apply_pattern(jacobian, jacobian.mass, step, z)
+        apply_mass(jacobian, step, z)
         evaluate(field, t, point, work[SLOPE], s.shift == 0)
         if s.shift == 0:
             evaluate_jacobian(field, jacobian, t, point, work[SLOPE], scale)

@@ -16,7 +16,7 @@ from probode.recycling import aligned
 from probode.stepping.control import FULL
 
 WINDOW_BYTES = 2**22  # small enough to stay in cache, and to be kept for the next solve
-_MOST_NODES = 1024
+_FEWEST_NODES, _MOST_NODES = 25, 1024
 _OVERLAP = 32  # later steps that inform a node at the end of a window; their weight falls geometrically
 
 
@@ -32,7 +32,7 @@ def allocate(plan: Plan, size: int, invariants: int, noisy: bool, room: int) -> 
     d, p, states = size // r, b + invariants, terms * b
     rows, columns = p + states, 2 * states + (p if invariants or noisy else 0)
     shapes = (), (), (terms * d,), (d + invariants,), (blocks, rows, columns + 1)
-    nodes = min(max(room // (8 * sum(map(math.prod, shapes))), _OVERLAP + 8), _MOST_NODES)
+    nodes = min(max(room // (8 * sum(map(math.prod, shapes))), _FEWEST_NODES), _MOST_NODES)
     window = Window(*(aligned(nodes, *s) for s in (*shapes, (blocks, p, (r + 1) * b + 1), (blocks, b))))
     prior = np.concatenate([wiener_step(plan.order), np.zeros((1, terms, terms))])
     return Arrays(
