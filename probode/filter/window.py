@@ -16,7 +16,7 @@ from probode.recycling import aligned
 from probode.stepping.control import FULL
 
 WINDOW_BYTES = 2**22  # small enough to stay in cache, and to be kept for the next solve
-_FEWEST_NODES, _MOST_NODES = 25, 1024
+_FEWEST_NODES, _MOST_NODES = 40, 1024
 _OVERLAP = 32  # later steps that inform a node at the end of a window; their weight falls geometrically
 
 
