@@ -40,17 +40,20 @@ class _LinkOnly(JITCodeLibrary):
         self._get_module_for_linking()  # keeps a copy for the callers
         for function in self._final_module.functions:
             if not function.is_declaration:
-                function.linkage = "internal"  # so that the optimiser drops it
+                function.linkage = "private"  # so that the optimiser drops it
         super()._optimize_final_module()
 
 
 class _Whole(JITCodeLibrary):
-    """An entry point. What it links is made private to it, so that calls shed the arguments they ignore."""
+    """An entry point. What it links is made private to it, so that calls shed the arguments they ignore.
+
+    "internal" would not do: the loader binds other code's calls to such a function by its name.
+    """
 
     def _optimize_final_module(self) -> None:
         for function in self._final_module.functions:
             if function.linkage == binding.Linkage.linkonce_odr:
-                function.linkage = "internal"
+                function.linkage = "private"
         super()._optimize_final_module()
 
 
