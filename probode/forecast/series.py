@@ -21,7 +21,7 @@ def read_series(data: Any, name: str) -> NDArray[np.float64]:
     if hasattr(data, "iloc"):
         if _has_gaps(data.index):
             raise ValueError(f"The index of `{name}` is not evenly spaced: resample it.")
-        data = data.to_numpy(object, na_value=np.nan).T  # as integers, they could not hold NaN
+        data = data.to_numpy(object, copy=True, na_value=np.nan).T  # integers could not hold NaN
     elif hasattr(data, "t") and hasattr(data, "y"):
         if _is_uneven(data.t, SPACING_TOLERANCE):
             raise ValueError(f"The times of `{name}` are not evenly spaced: solve with an even `t_eval`.")

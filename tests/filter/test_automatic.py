@@ -60,7 +60,8 @@ def test_robertson_to_1e11(options):
     truth = [2.083340149701255e-8, 8.333360770334713e-14, 0.9999999791665050]
     assert sol.nsteps < 1000
     assert_allclose(sol.y[:, -1], truth, rtol=1e-3)
-    assert (abs(sol.y[:, -1] - truth) < 2 * sol.std[:, -1]).all()
+    unjudged = 1e-10 * sol.y.max(axis=1)  # as in `diagnostics.score`
+    assert (abs(sol.y[:, -1] - truth) < 2 * sol.std[:, -1] + unjudged).all()
 
 
 @pytest.mark.parametrize("rtol", [1e-3, 1e-6, 1e-10])
