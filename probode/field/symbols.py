@@ -14,7 +14,6 @@ from probode.field.recorder import Recorder, Slots
 
 _MAX_OBJECTS = 2000  # beyond this, tracing an array entry by entry costs more than it saves
 
-_BOOL = np.dtype(bool)
 _SCALARS, SEQUENCES = (float, int), (list, tuple)
 
 
@@ -29,7 +28,7 @@ def condition(recorder: Recorder, slots: Slots) -> Any:
 
 
 def is_boolean(value: Any) -> bool:
-    return isinstance(value, bool) or getattr(value, "dtype", None) is _BOOL
+    return isinstance(value, bool) or getattr(value, "dtype", None) == np.bool_
 
 
 def slots_of(recorder: Recorder, value: Any) -> Slots:

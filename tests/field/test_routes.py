@@ -1,5 +1,6 @@
 """What is traced, what is called, and that the answer does not depend on it."""
 
+import pickle
 from collections import deque
 from dataclasses import dataclass
 
@@ -97,3 +98,11 @@ def test_a_reset_may_change_what_the_function_reads():
 def test_a_trace_that_is_wrong_in_one_branch_is_dropped():
     fun = lambda t, y: [1 + hasattr(y, "flags") * np.maximum(0, 0.1 - abs(t - 0.8)) ** 4]
     assert solve_ivp(fun, (0, 1), [0.0]).route == "called"
+
+
+def test_an_unpickled_mask_holds_truth_values():
+    """Its dtype equals NumPy's own, but is another object."""
+    mask = pickle.loads(pickle.dumps(np.array([True, False])))
+    sol = solve_ivp(lambda t, y: -y * ((y > 0) + mask), (0, 1), [1.0, 1.0], **TIGHT)
+    assert sol.route == "traced"
+    np.testing.assert_allclose(sol.y[:, -1], np.exp(-1), rtol=1e-6)
