@@ -155,12 +155,12 @@ def plot(
     >>> diagnostics.plot(([1.1, 1.9, 3.1, 3.9], 0.1), [1, 2, 3, 4]).get_title()
     'coverage 100%, width 1, χ² 1'
     """
-    import matplotlib.pyplot as plt
+    from probode.plot.curves import axes_or_new
 
     times, error, std = _relative_errors(result, reference, t)
     found, d = _score(error, std, _REFERENCE_ACCURACY), len(error)
     names = [f"y[{i}]" for i in range(d)] if names is None else tables.check_names(names, d)
-    ax = plt.subplots(layout="constrained")[1] if ax is None else ax
+    ax = axes_or_new(ax)
     abscissa = np.arange(error.shape[1]) if times is None else times
     for name, miss, bar in zip(names, error, 2 * std):
         (line,) = ax.plot(abscissa, miss, linewidth=1, label=name if 1 < d <= _MOST_NAMED else None)

@@ -64,6 +64,11 @@ class InitialValueProblem:
         return self.tolerance[ATOL] + self.tolerance[RTOL] * abs(y) + TINY
 
 
+def check_fun(fun: Any) -> None:
+    if not callable(fun):
+        raise TypeError(f"`fun` must be a function fun(t, y), not {fun!r}")
+
+
 def check_span(t_span: Any) -> tuple[float, float]:
     span = as_numbers(t_span, "t_span")
     if span.shape != (2,) or span.dtype.kind == "c":

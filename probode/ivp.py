@@ -1,5 +1,6 @@
 """The calls that solve an initial value problem."""
 
+import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -134,6 +135,13 @@ def solve_ivp(
     return _solve(_FIRST_ORDER[y0.dtype.kind == "c"], locals())
 
 
+DEFAULTS: dict[str, Any] = {
+    name: entry.default
+    for name, entry in inspect.signature(solve_ivp).parameters.items()
+    if entry.default is not entry.empty
+}
+
+
 def solve_second_order(
     fun: Callable[..., Any], t_span: Any, y0: Any, dy0: Any, method: Any = "auto", **options: Any
 ) -> Solution:
@@ -166,20 +174,13 @@ def solve_second_order(
     y0, dy0 = inputs.check_state(y0), inputs.check_state(dy0, "dy0")
     if y0.shape != dy0.shape:
         raise ValueError(f"`dy0` must have the shape of `y0`, {y0.shape}, not {dy0.shape}")
-    defaults = {
-        "t_eval": None,
-        "dense_output": False,
-        "events": None,
-        "args": None,
-        **(solve_ivp.__kwdefaults__ or {}),
-    }
     for name in options:
-        if name not in defaults or name in ("jac", "jac_sparsity", "mass"):
+        if name not in DEFAULTS or name in ("jac", "jac_sparsity", "mass", "vectorized"):
             raise TypeError(f"solve_second_order() got an unexpected keyword argument '{name}'")
     state = np.concatenate([y0, dy0])
     layout = Layout(2, state.dtype.kind == "c")
-    given = {"fun": fun, "t_span": t_span, "y0": state, "method": method, "vectorized": False}
-    return _solve(layout, defaults | options | given)
+    given = {"fun": fun, "t_span": t_span, "y0": state, "method": method}
+    return _solve(layout, DEFAULTS | options | given)
 
 
 def _belongs_to_torch(fun: Any, y0: Any, args: Any) -> bool:
@@ -210,8 +211,7 @@ def _solve(layout: Layout, given: dict[str, Any]) -> Solution:
 def pose(layout: Layout, given: dict[str, Any]) -> inputs.InitialValueProblem:
     """Check the arguments of `solve_ivp` that describe the problem, and trace its functions."""
     fun, y0, args = given["fun"], layout.to_solver(given["y0"]), inputs.check_args(given["args"])
-    if not callable(fun):
-        raise TypeError(f"`fun` must be a function fun(t, y), not {fun!r}")
+    inputs.check_fun(fun)
     t0, t_end = inputs.check_span(given["t_span"])
     tolerance = inputs.check_tolerances(given["rtol"], given["atol"], len(y0), layout)
     first_step, budget = given["first_step"], given["step_budget"]

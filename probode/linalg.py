@@ -27,6 +27,13 @@ def fill(out: Floats, value: float) -> None:
         out[i] = value
 
 
+@compiled
+def clear(array: Floats) -> None:
+    """Set an array of any shape to zero."""
+    for entry in range(array.size):
+        array.flat[entry] = 0.0
+
+
 @vectorised
 def weighted_norm(x: Floats, scale: Floats) -> float:
     """The root mean square of x / scale."""

@@ -13,7 +13,7 @@ from probode.autograd import obstacles
 from probode.autograd.field import TorchField, as_array
 from probode.autograd.gradient import Gradient
 from probode.autograd.recording import map_tensors
-from probode.inputs import check_args, check_span, check_state, check_stops
+from probode.inputs import check_args, check_fun, check_span, check_state, check_stops
 from probode.scipy_methods import is_scipys
 from probode.sensitivity.batch import Batch
 from probode.sensitivity.tangents import Taped
@@ -31,8 +31,7 @@ class Flow:
     def __init__(
         self, solver: Callable[..., Solution], fun: Any, ends: Tensor, y0: Tensor, options: dict[str, Any]
     ) -> None:
-        if not callable(fun):
-            raise TypeError(f"`fun` must be a function fun(t, y), not {fun!r}")
+        check_fun(fun)
         self.y0, self.ends, span = y0, ends, check_span(as_array(ends))
         check_state(as_array(y0).flatten())
         args = check_args(options.pop("args", None))

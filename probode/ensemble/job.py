@@ -1,6 +1,5 @@
 """Solve one chunk of members, wherever it has been sent."""
 
-import inspect
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,13 +10,12 @@ from probode import inputs
 from probode.arrays import Floats, Indices
 from probode.ensemble.members import Members
 from probode.ensemble.statistics import Moments, summarise
-from probode.ivp import solve_ivp
+from probode.ivp import DEFAULTS, solve_ivp
 from probode.methods import resolve
 from probode.scipy_methods import is_scipys
 from probode.solution import Solution
 
 _DEFAULT_TIMES = 101
-_DEFAULTS = {name: entry.default for name, entry in inspect.signature(solve_ivp).parameters.items()}
 
 
 @dataclass
@@ -68,7 +66,7 @@ class Job:
     @property
     def given(self) -> dict[str, Any]:
         """All the arguments of `solve_ivp`, as `pose` takes them."""
-        return _DEFAULTS | self.options | {"fun": self.fun, "t_span": self.t_span}
+        return DEFAULTS | self.options | {"fun": self.fun, "t_span": self.t_span}
 
     def path_bytes(self, members: Members) -> int:
         """Of one member's y and std."""
@@ -127,12 +125,11 @@ class Job:
 
 
 def check_job(fun: Any, t_span: Any, t_eval: Any, options: dict[str, Any], keep_paths: bool) -> Job:
-    if not callable(fun):
-        raise TypeError(f"`fun` must be a function fun(t, y), not {fun!r}")
+    inputs.check_fun(fun)
     for name in options:
-        if name not in _DEFAULTS or name == "dense_output":
+        if name not in DEFAULTS or name == "dense_output":
             raise TypeError(f"`{name}` is not an option of an ensemble")
-    t_span, method = inputs.check_span(t_span), (_DEFAULTS | options)["method"]
+    t_span, method = inputs.check_span(t_span), (DEFAULTS | options)["method"]
     has_std = not is_scipys(method) and resolve(method).has_std
     return Job(fun, t_span, _check_outputs(t_eval, *t_span), options, has_std, keep_paths)
 

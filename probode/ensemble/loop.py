@@ -23,7 +23,7 @@ from probode.filter.start import prepare_series
 from probode.filter.state import EK0, PREVIOUS, Model, Window
 from probode.filter.step import advance
 from probode.filter.window import final_steps, hand_over
-from probode.linalg import Banded, copy
+from probode.linalg import Banded, clear, copy
 from probode.stepping.control import FULL, JUMP, REACHED, RUNNING, SWITCH, Control
 from probode.stepping.course import largest_restart, restart_control
 from probode.stepping.driver import CHATTER, LONG_STEP
@@ -121,17 +121,11 @@ def _solve_member(w: Workspace, inputs: Floats, t_eval: Floats, y: Floats, std: 
 
 
 @compiled
-def _zero(array: Floats) -> None:
-    for entry in range(array.size):
-        array.flat[entry] = 0.0
-
-
-@compiled
 def _reset(w: Workspace, inputs: Floats) -> None:
     w.control.clock[0] = w.fresh_clock[0]
     copy(w.field.values[0, STATE_SLOT:], inputs)
-    _zero(w.memory)
-    _zero(w.work)
+    clear(w.memory)
+    clear(w.work)
     for row in range(LAST_MEAN + 1):
         copy(w.memory[row], inputs[: len(w.scale)])
 
@@ -146,13 +140,13 @@ def _start(w: Workspace, f: Filter, switches: int) -> bool:
     copy(f.series[0], y)
     share = prepare_series(w.field, clock.t, unit, f.series, w.scale, False)
     window.t[0], window.units[0] = clock.t, unit
-    _zero(window.factors[0])
+    clear(window.factors[0])
     for i in range(window.means.shape[1]):
         window.means[0, i] = f.series.flat[i]
     f.model.settings[0] = f.fresh_settings[0]
     if f.model.settings[0].patience:
         f.model.settings[0].patience = patience_after(switches)
-    _zero(f.model.work)
+    clear(f.model.work)
     copy(f.model.work[PREVIOUS], y)
     h = w.first_step if first and w.first_step else abs(unit) * share
     restart_control(clock, h, f.exponent, f.growth)

@@ -51,7 +51,7 @@ class Jacobian(NamedTuple):
     entries: Floats
     mass: Floats
     has_mass: bool  # or else it is the identity
-    work: Floats  # (3, n)
+    work: Floats  # (2, n)
 
 
 @compiled

@@ -46,7 +46,7 @@ class Pattern:
 
     def jacobian(self, mass: Any = None) -> Jacobian:
         masses = self.identity if mass is None else self.entries_of(mass)
-        entries, work = np.zeros(len(masses)), np.zeros((3, len(self.place)))
+        entries, work = np.zeros(len(masses)), np.zeros((2, len(self.place)))
         return Jacobian(self.rows, self.columns, self.colour_ends, entries, masses, mass is not None, work)
 
     def matrix(self, dtype: Any) -> Banded:

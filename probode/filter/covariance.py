@@ -16,7 +16,7 @@ noise) back to those columns, which gives smoother and samples without inverting
 
 from probode.arrays import Floats
 from probode.compilation import compiled, inlined, span, uint64, vectorised
-from probode.linalg import rotate, triangularise
+from probode.linalg import clear, rotate, triangularise
 from probode.vectors import dot, product
 
 
@@ -36,8 +36,7 @@ def predict_factor(
     p, states, first = layout(array, observation)
     size, width = len(transition), array.shape[1]
     copies = states // size
-    for entry in range(array.size):
-        array.flat[entry] = 0.0
+    clear(array)
     for copy in range(copies):
         row, stride = (p + copy) * width, copies * width
         target, lower = (array, row + first, stride), (previous, row + p, stride)

@@ -6,7 +6,7 @@ from probode.arrays import Floats
 from probode.compilation import compiled, span, uint64
 from probode.filter.covariance import layout, rotate_back
 from probode.filter.state import Window
-from probode.linalg import copy, fill, multiply
+from probode.linalg import clear, copy, fill, multiply
 from probode.vectors import dot, product
 
 
@@ -57,8 +57,7 @@ def _rotate_each(
 def backward_map(array: Floats, observation: Floats, vectors: Floats, out: Floats) -> None:
     """The leading columns of the matrix that takes (ε, u⁺, free noise) to u; `vectors` has a row for each."""
     _, states, first = layout(array, observation)
-    for entry in range(vectors.size):
-        vectors.flat[entry] = 0.0
+    clear(vectors)
     for column in range(len(vectors)):
         vectors[column, column] = 1.0
     rotate_back(array, observation, vectors)

@@ -125,9 +125,9 @@ class Fit:
         The dark band holds the curve with 95% probability, and the light one a new datum.
         `labels` names the rows of the data.
         """
-        import matplotlib.pyplot as plt
+        from probode.plot.curves import axes_or_new
 
-        ax, model = ax or plt.subplots(layout="constrained")[1], self._model
+        ax, model = axes_or_new(ax), self._model
         times = np.union1d(np.linspace(self.solution.t[0], self.solution.t[-1], 400), self.solution.t[:2000])
         curves, stds = model.predict(self.x, times, self.solution.sol(times).T), self._curve_stds(times)
         for i, (curve, std) in enumerate(zip(curves.T, stds.T)):

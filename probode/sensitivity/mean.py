@@ -3,7 +3,7 @@
 from typing import Any
 
 from probode.arrays import Floats
-from probode.ivp import pose, solve_ivp
+from probode.ivp import DEFAULTS, pose
 from probode.layout import Layout
 from probode.methods import resolve
 from probode.solution import Solution
@@ -21,7 +21,6 @@ def solve_mean(
     **options: Any,
 ) -> Solution:
     """As `solve_ivp`, for a checked `y0` and `t_eval`."""
-    given = {"fun": fun, "t_span": t_span, "y0": y0, "args": None, "vectorized": False}
-    given |= (solve_ivp.__kwdefaults__ or {}) | options
+    given: dict[str, Any] = DEFAULTS | {"fun": fun, "t_span": t_span, "y0": y0} | options
     bare = resolve(method)._replace(has_std=False, calibrated=False)
     return solve(pose(Layout(), given), Request(bare, t_eval, dense_output, events, given["progress"]))
